@@ -1,0 +1,82 @@
+"""The frozen DINO encoder whose patch tokens prompt the pixel blocks."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .functional import PATCH
+
+DINOV3 = "vit_small_patch16_dinov3.lvd1689m"
+DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+LAYERS = (2, 5, 8, 11)
+
+
+class EncoderUnavailableError(OSError):
+    """The encoder's pretrained weights could not be downloaded or read."""
+
+
+class Encoder(nn.Module):
+    """A timm vision transformer: `[B, 3, H, W]` in [0, 1] -> the tokens of four layers, `[B, dim, H/16, W/16]`.
+
+    The transformer follows `.to()`, but is not a registered submodule: it stays out of `parameters()` and
+    `state_dict()`, and neither `train()` nor `requires_grad_()` can thaw it.
+    """
+
+    vit: Any
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, name: str = DINOV3, max_tokens: int | None = 8192, pretrained: bool = True) -> None:
+        super().__init__()
+        import timm  # takes seconds, and a model without an encoder never needs it
+
+        try:
+            vit = timm.create_model(name, pretrained=pretrained, dynamic_img_size=True, num_classes=0)
+        except OSError as error:
+            raise EncoderUnavailableError(
+                f"The pretrained weights of the encoder {name!r} could not be downloaded or read. Ways out:\n"
+                "  - check the network; for a gated model, accept its licence on the Hub and run `hf auth login`;\n"
+                '  - pass encoder="local-dir:FOLDER", with a copy of its Hub repository in FOLDER;\n'
+                f"  - for a model that you train yourself, pass another encoder, such as encoder={DINOV2!r};\n"
+                "  - pass encoder=None, and give the tokens yourself: model(image, tokens=tokens).\n"
+                f"Cause: {error}"
+            ) from error
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"encoder must name a vision transformer in timm, got {name!r}: {error}") from error
+        object.__setattr__(self, "vit", vit.eval().requires_grad_(False))
+        self.max_tokens = max_tokens
+        self.dim: int = len(LAYERS) * vit.embed_dim
+        for statistic in ("mean", "std"):
+            self.register_buffer(statistic, torch.tensor(vit.pretrained_cfg[statistic]).view(3, 1, 1), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.vit._apply(fn)
+        return super()._apply(fn, recurse)
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        """One token for each patch; past `max_tokens`, the largest grid of the same shape that fits."""
+        rows, columns = height // PATCH, width // PATCH
+        if self.max_tokens is None or rows * columns <= self.max_tokens:
+            return rows, columns
+        shrink = math.sqrt(self.max_tokens / (rows * columns))
+        rows = min(max(1, int(rows * shrink)), self.max_tokens)
+        return rows, min(max(1, int(columns * shrink)), self.max_tokens // rows)
+
+    @torch.no_grad()
+    def forward(self, image: Tensor) -> Tensor:
+        rows, columns = self.grid(*image.shape[2:])
+        if image.shape[0] == 0:
+            return image.new_zeros(0, self.dim, rows, columns)
+        patch_height, patch_width = self.vit.patch_embed.patch_size
+        size = (rows * patch_height, columns * patch_width)
+        if size != image.shape[2:]:
+            precise = image.to(torch.promote_types(image.dtype, torch.float32))  # a CPU cannot antialias in 16 bits
+            image = F.interpolate(precise, size, mode="bilinear", align_corners=False, antialias=True).to(image.dtype)
+        layers = self.vit.forward_intermediates(
+            (image - self.mean) / self.std, indices=list(LAYERS), norm=True, intermediates_only=True
+        )
+        return torch.cat(layers, dim=1)
