@@ -1,0 +1,1 @@
+"""The benchmark, and the tools with which it and the tests verify kernels. None of this is installed."""

@@ -1,0 +1,138 @@
+"""What the benchmark times and the tests check: each op, each block and the model, on random weights."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import pixie_fast
+from pixie_fast import ops, reference
+from pixie_fast.reference import functional
+from pixie_fast.reference.functional import PATCH
+from pixie_fast.reference.pixel_blocks import PROMPT_DIM
+
+
+class Op(nn.Module):
+    """An op and its weights. The fast op and its reference twin have the same name and arguments."""
+
+    def __init__(self, name: str, weights: dict[str, Tensor], bundle: Any = None, **options: Any) -> None:
+        super().__init__()
+        self.name, self.bundle, self.options, self.fast = name, bundle, options, False
+        self.names = list(weights)
+        for key, weight in weights.items():
+            self.register_parameter(key, nn.Parameter(weight.detach()))
+
+    def forward(self, *maps: Tensor) -> Tensor:
+        weights = [getattr(self, name) for name in self.names]
+        if self.bundle is not None:
+            loose = len(weights) - len(self.bundle._fields)
+            weights = [*weights[:loose], self.bundle(*weights[loose:])]
+        return getattr(ops if self.fast else functional, self.name)(*maps, *weights, **self.options)
+
+
+@dataclass(frozen=True)
+class Case:
+    reference: nn.Module
+    inputs: dict[str, Tensor]
+    frozen: tuple[str, ...] = ()  # inputs that take no gradient
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.inputs.values())).device
+
+    @property
+    def whole_model(self) -> bool:
+        return isinstance(self.reference, reference.PixIE)
+
+    def fast(self) -> nn.Module:
+        """The fast twin, on the same parameters."""
+        twin = pixie_fast.fuse(self.reference)
+        if isinstance(twin, Op):
+            twin.fast = True
+        return twin
+
+    def to(self, *args: Any, **kwargs: Any) -> "Case":
+        inputs = {name: x.to(*args, **kwargs) for name, x in self.inputs.items()}
+        return replace(self, reference=copy.deepcopy(self.reference).to(*args, **kwargs), inputs=inputs)
+
+
+@torch.no_grad()
+def randomise(module: nn.Module) -> nn.Module:
+    """Gives every parameter a random value that keeps activations near 1. Zero gates would hide every fault."""
+    for name, parameter in module.named_parameters():
+        if "temperature" in name:
+            parameter.uniform_(1, 4)
+        elif parameter.dim() > 1:
+            parameter.normal_(0, parameter[0].numel() ** -0.5 * (0.5 if "modulation" in name else 1))
+        else:
+            parameter.normal_(1 if "norm" in name and name.endswith("weight") else 0, 0.3)
+    return module
+
+
+def maps(shape: tuple[int, ...], *names: str) -> dict[str, Tensor]:
+    return {name: torch.empty(shape, memory_format=torch.channels_last).normal_() for name in names}
+
+
+def modulation_field(batch: int, height: int, width: int, channels: int = 192, patch: int = PATCH) -> Case:
+    weights = {"weight": torch.empty(channels, 1, 3, 3), "bias": torch.empty(channels)}
+    op = Op("modulation_field", weights, patch=patch)
+    return Case(randomise(op), maps((batch, channels, height // patch, width // patch), "m"))
+
+
+def rms_norm_modulate(batch: int, height: int, width: int, channels: int = 32) -> Case:
+    return Case(Op("rms_norm_modulate", {}), maps((batch, channels, height, width), "x", "scale", "shift"))
+
+
+def gated_residual(batch: int, height: int, width: int, channels: int = 32) -> Case:
+    return Case(Op("gated_residual", {}), maps((batch, channels, height, width), "x", "gate", "update"))
+
+
+def scc_attention(
+    batch: int, height: int, width: int, channels: int = 32, attn_dim: int = 16, patch: int = PATCH
+) -> Case:
+    folded = patch * patch * channels
+    weights = ops.SCCWeights(
+        torch.empty(attn_dim, folded, 1, 1),
+        torch.empty(attn_dim),
+        *reference.MDTA(attn_dim).weights,
+        torch.empty(folded, attn_dim, 1, 1),
+        torch.empty(folded),
+    )
+    op = Op("scc_attention", weights._asdict(), ops.SCCWeights, patch=patch)
+    return Case(randomise(op), maps((batch, channels, height, width), "x"))
+
+
+def dppb(batch: int, height: int, width: int, channels: int = 32, **options: Any) -> Case:
+    prompt = maps((batch, PROMPT_DIM, height // PATCH, width // PATCH), "prompt")
+    return Case(randomise(reference.DPPB(channels, **options)), maps((batch, channels, height, width), "x") | prompt)
+
+
+def denoising_block(batch: int, height: int, width: int, channels: int = 32, heads: int = 1) -> Case:
+    return Case(randomise(reference.DenoisingBlock(channels, heads)), maps((batch, channels, height, width), "x"))
+
+
+def model(batch: int, height: int, image_width: int, **options: Any) -> Case:
+    """The model without its encoder."""
+    module = reference.PixIE(encoder=None, **options)
+    inputs = {"image": torch.rand(batch, 3, height, image_width)}
+    if module.config.uses_tokens:
+        inputs |= maps((batch, module.config.token_dim, -(-height // 64) * 4, -(-image_width // 64) * 4), "tokens")
+    return Case(randomise(module), inputs)
+
+
+def model_with_encoder(batch: int, height: int, width: int) -> Case:
+    """DINOv3 on random weights, which take the same time and need no download."""
+    module = reference.PixIE(encoder=None)
+    module.encoder = reference.Encoder(pretrained=False)
+    return Case(randomise(module), {"image": torch.rand(batch, 3, height, width)}, frozen=("image",))
+
+
+OPS: dict[str, Callable[..., Case]] = {
+    build.__name__: build for build in (modulation_field, rms_norm_modulate, gated_residual, scc_attention)
+}
+CASES: dict[str, Callable[..., Case]] = OPS | {
+    build.__name__: build for build in (dppb, denoising_block, model, model_with_encoder)
+}

@@ -1,0 +1,144 @@
+"""Counts what a call would launch on a GPU, and the bytes that it would move, by running it on meta tensors.
+
+A launch moves each of its tensors once: that is its traffic if every re-read hits a cache. These are counts, never
+timings.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._library.custom_ops import OPDEFS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+import pixie_fast
+from pixie_fast.kernels import launch
+from pixie_fast.ops import dispatch
+
+from .cases import Case
+from .parity import Mode
+
+aten = torch.ops.aten
+NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view}
+
+
+@dataclass
+class Launch:
+    name: str
+    bytes: int
+    kernel: Any = field(default=None, repr=False)  # None for a torch operator
+    grid: tuple[int, ...] = ()
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def specialisation(self) -> str:
+        """Equal for launches that run the same compiled code."""
+        kinds = [str(x.dtype) if isinstance(x, Tensor) else type(x).__name__ for x in self.args]
+        return f"{self.name} {kinds} {self.settings}"
+
+
+def size(*tree: Any) -> int:
+    """The bytes that the tensors in `tree` span, each tensor once and broadcasts not counted."""
+    tensors = {id(x): x for x in tree_leaves(tree) if isinstance(x, Tensor)}.values()
+    return sum(
+        x.element_size() * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step) for x in tensors
+    )
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last)
+
+
+class Recorder(TorchDispatchMode):
+    """Logs torch operators, and steps into our ops to log what they launch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: list[Launch] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "pixie_fast":
+            with self:
+                return OPDEFS[func.name()]._init_fn(*args, **kwargs or {})
+        out = func(*args, **kwargs or {})
+        if func.overloadpacket in (aten.convolution, aten.convolution_backward):
+            out = as_cudnn(func, args, out)
+        if not func.is_view and func.overloadpacket not in NO_LAUNCH and size(out):
+            self.launches.append(Launch(f"aten.{func.overloadpacket.__name__}", size(args, kwargs, out)))
+        return out
+
+    def record(self, kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+        return lambda *args, **settings: self.launches.append(
+            Launch(kernel.fn.__name__, size(args), kernel, grid, args, settings)
+        )
+
+
+def as_cudnn(func: Any, args: Any, out: Any) -> Any:
+    """Meta tensors lose the layout in a convolution. cuDNN returns channels-last if either operand is."""
+    x, weight = args[:2] if func.overloadpacket is aten.convolution else args[1:3]
+    if not any(is_channels_last(t) and not t.is_contiguous() for t in (x, weight)):
+        return out
+
+    def relaid(t: Tensor | None) -> Tensor | None:
+        return t if t is None or t.dim() != 4 else torch.empty_like(t, memory_format=torch.channels_last)
+
+    return relaid(out) if isinstance(out, Tensor) else tuple(map(relaid, out))
+
+
+@contextmanager
+def recording(nvidia: bool = True) -> Iterator[list[Launch]]:
+    """Every op takes the Triton backend, as on an NVIDIA GPU or else an AMD one, but nothing runs."""
+    recorder = Recorder()
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
+        mock.patch.object(dispatch, "device_gap", lambda device: None),
+        mock.patch.object(launch, "has_tf32", lambda device: nvidia),
+        pixie_fast.backend("triton"),
+        recorder,
+    ):
+        yield recorder.launches
+
+
+@dataclass
+class Trace:
+    forward: list[Launch]
+    backward: list[Launch]
+    saved_bytes: int  # what autograd keeps between the two, apart from the parameters
+
+    @property
+    def kernels(self) -> list[Launch]:
+        return [x for x in self.forward + self.backward if x.kernel is not None]
+
+
+def trace(case: Case, mode: Mode, *, fast: bool = True, backward: bool = True, nvidia: bool = True) -> Trace:
+    """Build a large `case` under `torch.device("meta")`, so that it is never allocated.
+
+    Autocast passes over meta tensors, so an autocast mode is traced on the CPU, where torch operators really run.
+    """
+    case = case.to("meta" if mode.autocast is None else "cpu", mode.dtype)
+    module = case.fast() if fast else case.reference
+    inputs = [x.requires_grad_(backward and name not in case.frozen) for name, x in case.inputs.items()]
+    saved: dict[int, int] = {}
+
+    def keep(x: Tensor) -> Tensor:
+        saved[x.untyped_storage()._cdata] = x.untyped_storage().nbytes()
+        return x
+
+    with mode.multiplying(), torch.set_grad_enabled(backward), recording(nvidia) as launches:
+        with mode.casting(torch.device("cpu")), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            out = module(*inputs)
+        count = len(launches)
+        if backward:
+            leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
+            torch.autograd.grad(out, leaves, torch.empty_like(out))
+    for parameter in module.parameters():
+        saved.pop(parameter.untyped_storage()._cdata, None)
+    return Trace(launches[:count], launches[count:], sum(saved.values()))

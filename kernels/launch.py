@@ -1,0 +1,65 @@
+"""The host side that all kernels share: definition, launch, layout and precision."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+Grads = tuple[Tensor | None, ...]
+
+# Programs that share a long sum. It is a constant, so the order of the sum is the same on every device.
+SUM_PROGRAMS = 512
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, never specialised on a parameter annotated `int`: a new batch or image size compiles nothing."""
+    sizes = [name for name, kind in inspect.get_annotations(function).items() if kind is int]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **settings: Any) -> None:
+    """Runs `kernel` on the device of its first argument. Only axis 0 of `grid` may pass 65,535."""
+    if 0 not in grid:
+        with torch.cuda.device_of(first):
+            kernel[grid](first, *args, **settings)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def block(size: int, largest: int = 1 << 20, smallest: int = 16) -> int:
+    """The power of two that holds `size`, within bounds. A dot needs at least 16."""
+    return max(smallest, min(largest, 1 << (size - 1).bit_length()))
+
+
+def splits(tiles: int, programs_each: int) -> int:
+    """How many ways to split a sum over `tiles` so that the launch fills a device."""
+    return max(1, min(tiles, SUM_PROGRAMS // max(1, programs_each)))
+
+
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None
+
+
+def precision(x: Tensor) -> str:
+    """How fp32 dots run in an op on `x`: as cuDNN's convolutions do, and in a 16-bit op always on tensor cores."""
+    allowed = x.dtype != torch.float32 or torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return "tf32" if allowed and has_tf32(x.device) else "ieee"
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def new_map(like: Tensor, *shape: int) -> Tensor:
+    """An uninitialised channels-last map, by default of the shape of `like`."""
+    return torch.empty(shape or like.shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+def new_sums(like: Tensor, *shape: int) -> Tensor:
+    """An uninitialised fp32 buffer."""
+    return like.new_empty(shape, dtype=torch.float32)

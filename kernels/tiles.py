@@ -1,0 +1,54 @@
+"""`@triton.jit` pieces that all kernels share: tile loads and stores, and the dot."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_tile(
+    base: tl.tensor,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, columns]` of a row-major matrix with `COLUMNS` columns; zero outside it."""
+    mask = row_mask[:, None] & (columns < COLUMNS)[None, :]
+    return tl.load(base + rows.to(tl.int64)[:, None] * COLUMNS + columns[None, :], mask=mask, other=0.0)
+
+
+@triton.jit
+def store_tile(
+    base: tl.tensor,
+    rows: tl.tensor,
+    row_mask: tl.tensor,
+    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+    tile: tl.tensor,
+) -> None:
+    """The inverse of `load_tile`. It rounds to the matrix's dtype."""
+    mask = row_mask[:, None] & (columns < COLUMNS)[None, :]
+    tl.store(base + rows.to(tl.int64)[:, None] * COLUMNS + columns[None, :], tile, mask=mask)
+
+
+@triton.jit
+def load_vector(base: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Entries of a vector, in fp32; zero past its end."""
+    return tl.load(base + index, mask=index < SIZE, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate, and that bias adds up along a chain of dots. Adding to the bits would lose NaNs."""
+    power_of_two = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
+    return ((x + power_of_two * 0.00048828125).to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, summed in fp32. `total` may be None."""
+    if a.dtype == tl.float32:
+        if PRECISION == "tf32":
+            a = round_to_tf32(a)
+            b = round_to_tf32(b)
+    return tl.dot(a, b, total, input_precision=PRECISION)

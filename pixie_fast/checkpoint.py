@@ -1,0 +1,71 @@
+"""Stored weights: a folder with `config.json` and `model.safetensors`. Nothing in it is ever unpickled."""
+
+import json
+import os
+import tempfile
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from .reference import Config
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def save(folder: str | os.PathLike[str], config: Config, state: dict[str, Tensor]) -> None:
+    """Writes both files in full before either replaces an older one."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+        staging = Path(name)
+        (staging / CONFIG).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(config)}, indent=2) + "\n")
+        save_file({key: tensor.contiguous() for key, tensor in state.items()}, staging / WEIGHTS)
+        (staging / WEIGHTS).chmod((staging / CONFIG).stat().st_mode)  # safetensors makes it private to its owner
+        for file in (WEIGHTS, CONFIG):
+            (staging / file).replace(folder / file)
+
+
+def load(source: str | os.PathLike[str], revision: str | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The model's arguments and weights, from a folder or else a Hub repository."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
+        folder = download(source, revision)
+    for file in (CONFIG, WEIGHTS):
+        if not (folder / file).is_file():
+            raise FileNotFoundError(f"{source} is not a PixIE checkpoint: it has no {file}")
+    arguments = read_config(folder / CONFIG)
+    try:
+        return arguments, load_file(folder / WEIGHTS)
+    except SafetensorError as error:
+        raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
+
+
+def download(source: str | os.PathLike[str], revision: str | None) -> Path:
+    if not isinstance(source, str) or source.count("/") != 1 or source[0] in "/.~" or Path(source).exists():
+        raise FileNotFoundError(f"{source} is not a folder, nor a Hub id of the form 'owner/name'")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(source, revision=revision, allow_patterns=[CONFIG, WEIGHTS]))
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(f"{source} is not a folder, and the Hub did not serve it: {error}") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        arguments = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte order marks
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    version = arguments.pop("format_version", None) if isinstance(arguments, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"{path} is not a PixIE configuration: it has no valid format_version")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade it")
+    if wrong := arguments.keys() ^ {field.name for field in fields(Config)}:
+        raise ValueError(f"{path} has unknown or missing options: {', '.join(sorted(wrong))}")
+    return arguments
