@@ -28,8 +28,7 @@ class Op(nn.Module):
     def forward(self, *maps: Tensor) -> Tensor:
         weights = [getattr(self, name) for name in self.names]
         if self.bundle is not None:
-            loose = len(weights) - len(self.bundle._fields)
-            weights = [*weights[:loose], self.bundle(*weights[loose:])]
+            weights = [self.bundle(*weights)]
         return getattr(ops if self.fast else functional, self.name)(*maps, *weights, **self.options)
 
 
@@ -105,6 +104,14 @@ def scc_attention(
     return Case(randomise(op), maps((batch, channels, height, width), "x"))
 
 
+def layer_norm_mdta(batch: int, height: int, width: int, channels: int = 32, heads: int = 1) -> Case:
+    return Case(randomise(reference.LayerNormMDTA(channels, heads)), maps((batch, channels, height, width), "x"))
+
+
+def layer_norm_gdfn(batch: int, height: int, width: int, channels: int = 32, expansion: float = 2.66) -> Case:
+    return Case(randomise(reference.LayerNormGDFN(channels, expansion)), maps((batch, channels, height, width), "x"))
+
+
 def dppb(batch: int, height: int, width: int, channels: int = 32, **options: Any) -> Case:
     prompt = maps((batch, PROMPT_DIM, height // PATCH, width // PATCH), "prompt")
     return Case(randomise(reference.DPPB(channels, **options)), maps((batch, channels, height, width), "x") | prompt)
@@ -130,9 +137,7 @@ def model_with_encoder(batch: int, height: int, width: int) -> Case:
     return Case(randomise(module), {"image": torch.rand(batch, 3, height, width)}, frozen=("image",))
 
 
-OPS: dict[str, Callable[..., Case]] = {
-    build.__name__: build for build in (modulation_field, rms_norm_modulate, gated_residual, scc_attention)
-}
-CASES: dict[str, Callable[..., Case]] = OPS | {
-    build.__name__: build for build in (dppb, denoising_block, model, model_with_encoder)
+OPS = (modulation_field, rms_norm_modulate, gated_residual, scc_attention, layer_norm_mdta, layer_norm_gdfn, dppb)
+CASES: dict[str, Callable[..., Case]] = {
+    build.__name__: build for build in (*OPS, denoising_block, model, model_with_encoder)
 }

@@ -1,7 +1,7 @@
 """Counts what a call would launch on a GPU, and the bytes that it would move, by running it on meta tensors.
 
 A launch moves each of its tensors once: that is its traffic if every re-read hits a cache. These are counts, never
-timings.
+timings. To err against ourselves, the launches hidden inside torch operators are counted only for the fast model.
 """
 
 import math
@@ -60,8 +60,9 @@ def is_channels_last(x: Tensor) -> bool:
 class Recorder(TorchDispatchMode):
     """Logs torch operators, and steps into our ops to log what they launch."""
 
-    def __init__(self) -> None:
+    def __init__(self, strict: bool) -> None:
         super().__init__()
+        self.strict = strict
         self.launches: list[Launch] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,12 +74,34 @@ class Recorder(TorchDispatchMode):
             out = as_cudnn(func, args, out)
         if not func.is_view and func.overloadpacket not in NO_LAUNCH and size(out):
             self.launches.append(Launch(f"aten.{func.overloadpacket.__name__}", size(args, kwargs, out)))
+            if self.strict:
+                self.launches.extend(hidden_launches(func.overloadpacket, args, out))
         return out
 
     def record(self, kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
         return lambda *args, **settings: self.launches.append(
             Launch(kernel.fn.__name__, size(args), kernel, grid, args, settings)
         )
+
+
+def hidden_launches(operator: Any, args: Any, out: Any) -> Iterator[Launch]:
+    """What PyTorch launches on a GPU inside one operator, beside its main kernel."""
+    if operator is aten.convolution:
+        if is_channels_last(out):
+            yield from (Launch("layout copy", 2 * size(x)) for x in args[:2] if not is_channels_last(x))
+        if args[2] is not None:
+            yield Launch("bias", 2 * size(out))
+    elif operator is aten.convolution_backward:
+        grad, x, _, *_, (need_x, need_weight, need_bias) = args
+        if is_channels_last(x) and not is_channels_last(grad):
+            yield Launch("layout copy", 2 * size(grad))
+        yield from (Launch("gradient", size(grad)) for need in (need_x and need_weight, need_bias) if need)
+    elif operator is aten.addmm and args[0].dim() == 2:
+        yield Launch("copy", 2 * size(out))
+    elif operator is aten.constant_pad_nd:
+        yield Launch("fill", size(out))
+    elif operator is aten.cat and out.dim() > 4:
+        yield from (Launch("copy", 0) for _ in args[0][1:])
 
 
 def as_cudnn(func: Any, args: Any, out: Any) -> Any:
@@ -94,9 +117,9 @@ def as_cudnn(func: Any, args: Any, out: Any) -> Any:
 
 
 @contextmanager
-def recording(nvidia: bool = True) -> Iterator[list[Launch]]:
+def recording(nvidia: bool = True, strict: bool = False) -> Iterator[list[Launch]]:
     """Every op takes the Triton backend, as on an NVIDIA GPU or else an AMD one, but nothing runs."""
-    recorder = Recorder()
+    recorder = Recorder(strict)
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
         mock.patch.object(dispatch, "device_gap", lambda device: None),
@@ -125,14 +148,14 @@ def trace(case: Case, mode: Mode, *, fast: bool = True, backward: bool = True, n
     """
     case = case.to("meta" if mode.autocast is None else "cpu", mode.dtype)
     module = case.fast() if fast else case.reference
-    inputs = [x.requires_grad_(backward and name not in case.frozen) for name, x in case.inputs.items()]
+    inputs = [x.detach().requires_grad_(backward and name not in case.frozen) for name, x in case.inputs.items()]
     saved: dict[int, int] = {}
 
     def keep(x: Tensor) -> Tensor:
         saved[x.untyped_storage()._cdata] = x.untyped_storage().nbytes()
         return x
 
-    with mode.multiplying(), torch.set_grad_enabled(backward), recording(nvidia) as launches:
+    with mode.multiplying(), torch.set_grad_enabled(backward), recording(nvidia, strict=fast) as launches:
         with mode.casting(torch.device("cpu")), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
             out = module(*inputs)
         count = len(launches)

@@ -1,19 +1,18 @@
 """The modulation field, `dwconv(upsample(m)) + bias`, without the upsampled map. docs/kernels.md derives it.
 
-One row of a *strip* of `TOKENS` patches is `basis[pixels, TERMS] @ terms[TERMS, channels]`, with a term for each
+One pixel row of a *strip* of `TOKENS` patches is `basis[pixels, TERMS] @ terms[TERMS, channels]`, with a term for each
 horizontal tap and each token in reach. A *band* is the rows between two token centres. Within it the terms are linear
-in the row, but for the first and last, so four rows fix them: the band's *knots*.
+in the row, but for the first and last, so four rows fix them: the band's *knots*. One small kernel tabulates the
+knots, `[B, h + 1, 4, 3, w, K]`; any kernel can then evaluate the field in registers.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums, precision
-from .partial_sums import weight_grad
+from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, precision
 from .tiles import dot, load_tile, load_vector, store_tile
 
 
@@ -26,24 +25,25 @@ def hat(pixel: tl.tensor, token: tl.tensor, tokens: tl.tensor, PATCH: tl.constex
 
 
 @triton.jit
-def program_strip(height: tl.tensor, width: tl.tensor, TOKENS: tl.constexpr, PATCH: tl.constexpr) -> tl.tuple:
-    """This program's image, its strip's first token column, and its band's first and last pixel rows."""
-    strips = tl.cdiv(width, TOKENS)
-    band = tl.program_id(0) // strips % (height + 1)
-    image = (tl.program_id(0) // strips // (height + 1)).to(tl.int64)
-    first, last = band_rows(band, height, PATCH)
-    return image, tl.program_id(0) % strips * TOKENS, first, last
-
-
-@triton.jit
 def band_rows(band: tl.tensor, height: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
+    """The first and last pixel rows of a band."""
     return tl.maximum(band * PATCH - PATCH // 2, 0), tl.minimum(band * PATCH + PATCH // 2, height * PATCH) - 1
 
 
 @triton.jit
-def band_fraction(y: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """Where row `y` lies between the band's two inner knots."""
-    return (y - first - 1).to(tl.float32) / (last - first - 2).to(tl.float32)
+def knot_row(band: tl.tensor, knot: tl.tensor, height: tl.tensor, PATCH: tl.constexpr) -> tl.tensor:
+    first, last = band_rows(band, height, PATCH)
+    return tl.where(knot < 2, first + knot, last + knot - 3)
+
+
+@triton.jit
+def between_knots(y: tl.tensor, height: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
+    """For pixel row `y`: its band, a knot, and how far it lies from there to the next. Knots 0 and 3 stand alone."""
+    band = (y + PATCH // 2) // PATCH
+    first, last = band_rows(band, height, PATCH)
+    knot = tl.where(y == first, 0, tl.where(y == last, 3, 1))
+    step = tl.where(last - first == PATCH - 1, 1.0 / (PATCH - 3), 1.0 / (PATCH // 2 - 3))  # the outer bands are halves
+    return band, knot, tl.where(knot == 1, (y - first - 1).to(tl.float32) * step, 0.0)
 
 
 @triton.jit
@@ -54,62 +54,100 @@ def strip_terms(left: tl.tensor, TOKENS: tl.constexpr, TERMS: tl.constexpr) -> t
 
 
 @triton.jit
-def strip_basis(
-    left: tl.tensor, width: tl.tensor, TOKENS: tl.constexpr, TERMS: tl.constexpr, PATCH: tl.constexpr
-) -> tl.tensor:
-    """`[TOKENS * PATCH, TERMS]`. Its entries are multiples of 1 / (2 PATCH), so they are exact in bf16."""
-    tap, column = strip_terms(left, TOKENS, TERMS)
-    pixel = left * PATCH + tl.arange(0, TOKENS * PATCH)
-    return tl.where(tap[None, :] < 3, hat(pixel[:, None] + tap[None, :] - 1, column[None, :], width, PATCH), 0.0)
-
-
-@triton.jit
-def row_terms(
-    source: tl.tuple,
-    y: tl.tensor,
-    channel: tl.tensor,
-    CHANNELS: tl.constexpr,
+def open_strip(
+    index: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    DTYPE: tl.constexpr,
     TOKENS: tl.constexpr,
     TERMS: tl.constexpr,
     PATCH: tl.constexpr,
-) -> tl.tensor:
-    """The terms `[TERMS, channels]` of pixel row `y`. `source` is (m, weight, bias, image, left, height, width)."""
-    m, weight, bias, image, left, height, width = source
-    tap, column = strip_terms(left, TOKENS, TERMS)
-    used = (tap < 3) & (column >= 0) & (column < width)
-    row = y // PATCH
-    tokens = (image * height + row) * width + column
-    above = load_tile(m, tokens - width, used & (row > 0), channel, CHANNELS).to(tl.float32)
-    centre = load_tile(m, tokens, used, channel, CHANNELS).to(tl.float32)
-    below = load_tile(m, tokens + width, used & (row + 1 < height), channel, CHANNELS).to(tl.float32)
-
-    # The centre tap's basis sums to one at every pixel, so it carries the bias.
-    terms = tl.where(tap[:, None] == 1, load_vector(bias, channel, CHANNELS)[None, :], 0.0)
-    for i in tl.static_range(3):
-        upsampled = above * hat(y + i - 1, row - 1, height, PATCH) + centre * hat(y + i - 1, row, height, PATCH)
-        upsampled += below * hat(y + i - 1, row + 1, height, PATCH)
-        left_tap = load_vector(weight, channel * 9 + i * 3, CHANNELS * 9)[None, :]
-        centre_tap = load_vector(weight, channel * 9 + i * 3 + 1, CHANNELS * 9)[None, :]
-        right_tap = load_vector(weight, channel * 9 + i * 3 + 2, CHANNELS * 9)[None, :]
-        terms += upsampled * tl.where(tap[:, None] == 0, left_tap, tl.where(tap[:, None] == 1, centre_tap, right_tap))
-    return terms
+) -> tl.tuple:
+    """What all rows of a strip share. The basis holds multiples of 1 / (2 PATCH), so it is exact in bf16."""
+    tap, token = strip_terms(index * TOKENS, TOKENS, TERMS)
+    column = index * (TOKENS * PATCH) + tl.arange(0, TOKENS * PATCH)
+    basis = tl.where(tap[None, :] < 3, hat(column[:, None] + tap[None, :] - 1, token[None, :], width, PATCH), 0.0)
+    return basis.to(DTYPE), column, tap * width + token, (tap < 3) & (token >= 0) & (token < width), height, width
 
 
 @triton.jit
-def store_knot(
-    d_knots: tl.tensor, knot: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr, d_terms: tl.tensor
+def open_row(knots: tl.tensor, strip: tl.tuple, image: tl.tensor, y: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
+    """One pixel row of a strip: its pixels' indices in a map, which of them exist, and what `field` needs."""
+    basis, column, term, used, height, width = strip
+    band, knot, fraction = between_knots(y, height, PATCH)
+    image = tl.cast(image, tl.int64)
+    low = ((image * (height + 1) + band) * 4 + knot) * (3 * width) + term
+    high = low + tl.where(knot == 1, 3 * width, 0)
+    pixel = (image * height * PATCH + y) * width * PATCH + column
+    return pixel, column < width * PATCH, (knots, basis, low, high, used, fraction)
+
+
+@triton.jit
+def field(
+    row: tl.tuple,
+    chunk: tl.constexpr,
+    channel: tl.tensor,
+    total: tl.tensor,
+    CHANNELS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """`total` (or None) plus one of the field's `CHUNKS` chunks of `CHANNELS` channels, along a row."""
+    knots, basis, low, high, used, fraction = row
+    low = load_tile(knots + chunk * CHANNELS, low, used, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
+    high = load_tile(knots + chunk * CHANNELS, high, used, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
+    return dot(basis, (low + (high - low) * fraction).to(basis.dtype), total, PRECISION)
+
+
+@triton.jit
+def program_band(height: tl.tensor, width: tl.tensor, TOKENS: tl.constexpr, PATCH: tl.constexpr) -> tl.tuple:
+    """This program's image, its strip's index, and its band's first and last pixel rows."""
+    strips = tl.cdiv(width, TOKENS)
+    first, last = band_rows(tl.program_id(0) // strips % (height + 1), height, PATCH)
+    return tl.program_id(0) // strips // (height + 1), tl.program_id(0) % strips, first, last
+
+
+@kernel
+def field_knots_kernel(
+    m: tl.tensor,  # [B, height, width, CHANNELS]
+    weight: tl.tensor,  # [CHANNELS, 3, 3]
+    bias: tl.tensor,
+    knots: tl.tensor,  # [B, height + 1, 4, 3, width, CHANNELS]
+    count: int,  # B * (height + 1) * width
+    height: int,
+    width: int,
+    CHANNELS: tl.constexpr,
+    PATCH: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_C: tl.constexpr,
 ) -> None:
-    """Writes the gradient of the terms at one of this program's four knots."""
-    term = tl.arange(0, d_terms.shape[0])
-    rows = (tl.program_id(0).to(tl.int64) * 4 + knot) * d_terms.shape[0] + term
-    store_tile(d_knots, rows, term >= 0, channel, CHANNELS, d_terms)
+    index = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
+    channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    image, band, column = index // width // (height + 1), index // width % (height + 1), index % width
+    for knot in range(4):
+        y = knot_row(band, knot, height, PATCH)
+        zeros = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+        above, level, below = zeros, zeros, zeros  # the upsampled rows y - 1, y and y + 1
+        for step in tl.static_range(-1, 2):
+            row = y // PATCH + step
+            inside = (index < count) & (row >= 0) & (row < height)
+            values = load_tile(m, (image * height + row) * width + column, inside, channel, CHANNELS).to(tl.float32)
+            above += values * hat(y - 1, row, height, PATCH)[:, None]
+            level += values * hat(y, row, height, PATCH)[:, None]
+            below += values * hat(y + 1, row, height, PATCH)[:, None]
+        for j in tl.static_range(3):
+            terms = above * load_vector(weight + j, channel * 9, CHANNELS * 9)
+            terms += level * load_vector(weight + 3 + j, channel * 9, CHANNELS * 9)
+            terms += below * load_vector(weight + 6 + j, channel * 9, CHANNELS * 9)
+            if j == 1:  # the centre tap's basis sums to one at every pixel, so it carries the bias
+                terms += load_vector(bias, channel, CHANNELS)
+            rows = (((index // width).to(tl.int64) * 4 + knot) * 3 + j) * width + column
+            store_tile(terms, knots, rows, index < count, channel, CHANNELS)
 
 
 @kernel
 def field_fwd_kernel(
-    m: tl.tensor,  # [B, height, width, CHANNELS]
-    weight: tl.tensor,  # [CHANNELS, 3, 3]
-    bias: tl.tensor,
+    knots: tl.tensor,
     out: tl.tensor,  # [B, height * PATCH, width * PATCH, CHANNELS]
     height: int,
     width: int,
@@ -120,163 +158,55 @@ def field_fwd_kernel(
     BLOCK_C: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    image, left, first, last = program_strip(height, width, TOKENS, PATCH)
-    source = (m, weight, bias, image, left, height, width)
+    image, index, first, last = program_band(height, width, TOKENS, PATCH)
+    strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    column = left * PATCH + tl.arange(0, TOKENS * PATCH)
-    basis = strip_basis(left, width, TOKENS, TERMS, PATCH).to(out.dtype.element_ty)
-    low = row_terms(source, first + 1, channel, CHANNELS, TOKENS, TERMS, PATCH)
-    rise = row_terms(source, last - 1, channel, CHANNELS, TOKENS, TERMS, PATCH) - low
     for y in range(first, last + 1):
-        if (y == first) | (y == last):
-            terms = row_terms(source, y, channel, CHANNELS, TOKENS, TERMS, PATCH)
-        else:
-            terms = low + rise * band_fraction(y, first, last)
-        pixel = (image * height * PATCH + y) * width * PATCH + column
-        field = dot(basis, terms.to(basis.dtype), None, PRECISION)
-        store_tile(out, pixel, column < width * PATCH, channel, CHANNELS, field)
-
-
-@kernel
-def field_knots_bwd_kernel(
-    grad: tl.tensor,  # [B, height * PATCH, width * PATCH, CHANNELS]
-    d_knots: tl.tensor,  # [B, bands, strips, 4, TERMS, CHANNELS]
-    height: int,
-    width: int,
-    CHANNELS: tl.constexpr,
-    PATCH: tl.constexpr,
-    TOKENS: tl.constexpr,
-    TERMS: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    image, left, first, last = program_strip(height, width, TOKENS, PATCH)
-    channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    column = left * PATCH + tl.arange(0, TOKENS * PATCH)
-    basis = tl.trans(strip_basis(left, width, TOKENS, TERMS, PATCH).to(grad.dtype.element_ty))
-    d_low = tl.zeros((TERMS, BLOCK_C), tl.float32)
-    d_high = tl.zeros((TERMS, BLOCK_C), tl.float32)
-    for y in range(first, last + 1):
-        pixel = (image * height * PATCH + y) * width * PATCH + column
-        d_terms = dot(basis, load_tile(grad, pixel, column < width * PATCH, channel, CHANNELS), None, PRECISION)
-        if (y == first) | (y == last):
-            store_knot(d_knots, tl.where(y == first, 0, 3), channel, CHANNELS, d_terms)
-        else:
-            d_low += d_terms * (1.0 - band_fraction(y, first, last))
-            d_high += d_terms * band_fraction(y, first, last)
-    store_knot(d_knots, 1, channel, CHANNELS, d_low)
-    store_knot(d_knots, 2, channel, CHANNELS, d_high)
-
-
-@kernel
-def field_tokens_bwd_kernel(
-    d_knots: tl.tensor,  # [B, bands, strips, 4, TERMS, CHANNELS]
-    m: tl.tensor,
-    weight: tl.tensor,
-    d_m: tl.tensor,  # like m, or None
-    d_weight: tl.tensor,  # [programs, CHANNELS, 9], or None
-    d_bias: tl.tensor,  # [programs, CHANNELS], or None
-    tokens: int,
-    height: int,
-    width: int,
-    CHANNELS: tl.constexpr,
-    PATCH: tl.constexpr,
-    TOKENS: tl.constexpr,
-    TERMS: tl.constexpr,
-    BLOCK_T: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-) -> None:
-    """Each token gathers from the ten knots that it reaches, in its own strip and, at a strip's end, in the next."""
-    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
-    channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    partial = tl.program_id(0).to(tl.int64) * CHANNELS + channel
-    image, row, column = token // width // height, token // width % height, token % width
-    strips = tl.cdiv(width, TOKENS)
-    side = tl.where(column % TOKENS == 0, -1, 1)
-    shared = ((column + side) // TOKENS != column // TOKENS) & (column + side >= 0) & (column + side < width)
-
-    values = load_tile(m, token, token < tokens, channel, CHANNELS).to(tl.float32)
-    d_values = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-    for j in range(3):
-        # The gradients of the products weight[i, j] * m, for i = 0, 1, 2.
-        d_top = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        d_middle = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        d_bottom = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        for step in range(3, 13):
-            band, knot = row - 1 + step // 4, step % 4
-            first, last = band_rows(band, height, PATCH)
-            y = tl.where(knot < 2, first + knot, last + knot - 3)
-            inside = (token < tokens) & (band >= 0) & (band <= height)
-            strip = (image.to(tl.int64) * (height + 1) + band) * strips + column // TOKENS
-            term = (strip * 4 + knot) * TERMS + j * (TOKENS + 2) + column % TOKENS + 1
-            d_term = load_tile(d_knots, term, inside, channel, CHANNELS)
-            d_term += load_tile(d_knots, term + side * (4 * TERMS - TOKENS), inside & shared, channel, CHANNELS)
-            d_top += d_term * hat(y - 1, row, height, PATCH)[:, None]
-            d_middle += d_term * hat(y, row, height, PATCH)[:, None]
-            d_bottom += d_term * hat(y + 1, row, height, PATCH)[:, None]
-        d_products = (d_top, d_middle, d_bottom)
-        for i in tl.static_range(3):
-            d_values += d_products[i] * load_vector(weight, channel * 9 + i * 3 + j, CHANNELS * 9)[None, :]
-            if d_weight is not None:
-                tl.store(d_weight + partial * 9 + i * 3 + j, tl.sum(d_products[i] * values, 0), mask=channel < CHANNELS)
-        if d_bias is not None:
-            tl.store(d_bias + partial, tl.sum(d_middle, 0), mask=(channel < CHANNELS) & (j == 1))
-    if d_m is not None:
-        store_tile(d_m, token, token < tokens, channel, CHANNELS, d_values)
+        pixel, real, row = open_row(knots, strip, image, y, PATCH)
+        store_tile(field(row, 0, channel, None, CHANNELS, 1, PRECISION), out, pixel, real, channel, CHANNELS)
 
 
 def strip_settings(tokens: int, patch: int) -> dict[str, int]:
-    """The constexprs of strips of `tokens` patches."""
+    """The constexprs of strips of `tokens` patches; at least two."""
     return {"PATCH": patch, "TOKENS": tokens, "TERMS": block(3 * (tokens + 2))}
 
 
-def strip_programs(m: Tensor, strip: dict[str, int]) -> int:
+def widest_strip(patch: int) -> dict[str, int]:
+    return strip_settings(min(8, 128 // patch), patch)
+
+
+def band_programs(m: Tensor, strip: dict[str, int]) -> int:
     batch, _, height, width = m.shape
     return batch * (height + 1) * cdiv(width, strip["TOKENS"])
 
 
-def new_knots(m: Tensor, strip: dict[str, int]) -> Tensor:
-    return new_sums(m, strip_programs(m, strip), 4, strip["TERMS"], m.shape[1])
-
-
-def launch_strips(kernel: Any, m: Tensor, strip: dict[str, int], *tensors: Tensor) -> None:
+def launch_bands(kernel: Any, m: Tensor, strip: dict[str, int], *tensors: Tensor) -> None:
     _, channels, height, width = m.shape
     block_c = block(channels, 128 // m.element_size())
     launch(
-        kernel, (strip_programs(m, strip), cdiv(channels, block_c)), *tensors, height, width,
-        CHANNELS=channels, BLOCK_C=block_c, PRECISION=precision(m), num_warps=8, **strip,
+        kernel, (band_programs(m, strip), cdiv(channels, block_c)), *tensors, height, width,
+        CHANNELS=channels, BLOCK_C=block_c, PRECISION=precision(m), **strip,
     )  # fmt: skip
+
+
+def tabulate(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
+    """The knots, in the dtype of `m`."""
+    batch, channels, height, width = m.shape
+    knots = m.new_empty(batch, height + 1, 4, 3, width, channels)
+    count, block_t, block_c = batch * (height + 1) * width, 32, block(channels, 32)
+    launch(
+        field_knots_kernel, (cdiv(count, block_t), cdiv(channels, block_c)),
+        channels_last(m), *dense(weight, bias), knots, count, height, width,
+        CHANNELS=channels, PATCH=patch, BLOCK_T=block_t, BLOCK_C=block_c,
+    )  # fmt: skip
+    return knots
+
+
+def new_field(m: Tensor, patch: int) -> Tensor:
+    return new_map(m, m.shape[0], m.shape[1], m.shape[2] * patch, m.shape[3] * patch)
 
 
 def field_forward(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
-    batch, channels, height, width = m.shape
-    out = new_map(m, batch, channels, height * patch, width * patch)
-    strip = strip_settings(min(8, 128 // patch), patch)
-    launch_strips(field_fwd_kernel, m, strip, channels_last(m), weight.contiguous(), bias.contiguous(), out)
+    out = new_field(m, patch)
+    launch_bands(field_fwd_kernel, m, widest_strip(patch), tabulate(m, weight, bias, patch), out)
     return out
-
-
-def field_backward(grad: Tensor, m: Tensor, weight: Tensor, bias: Tensor, patch: int, needs: Sequence[bool]) -> Grads:
-    """The gradients of `m`, `weight` and `bias`."""
-    strip = strip_settings(min(8, 128 // patch), patch)
-    d_knots = new_knots(m, strip)
-    launch_strips(field_knots_bwd_kernel, m, strip, channels_last(grad), d_knots)
-    return knots_backward(d_knots, m, weight, bias, strip, needs)
-
-
-def knots_backward(
-    d_knots: Tensor, m: Tensor, weight: Tensor, bias: Tensor, strip: dict[str, int], needs: Sequence[bool]
-) -> Grads:
-    """The gradients of `m`, `weight` and `bias`, from those of the terms at every knot."""
-    batch, channels, height, width = m.shape
-    tokens, block_t, block_c = batch * height * width, 32, block(channels, 32)
-    programs = cdiv(tokens, block_t)
-    d_m = new_map(m) if needs[0] else None
-    d_weight = new_sums(m, programs, channels * 9) if needs[1] else None
-    d_bias = new_sums(m, programs, channels) if needs[2] else None
-    launch(
-        field_tokens_bwd_kernel, (programs, cdiv(channels, block_c)),
-        d_knots, channels_last(m), weight.contiguous(), d_m, d_weight, d_bias, tokens, height, width,
-        CHANNELS=channels, BLOCK_T=block_t, BLOCK_C=block_c, **strip,
-    )  # fmt: skip
-    return d_m, weight_grad(d_weight, weight), weight_grad(d_bias, bias)

@@ -60,6 +60,10 @@ def new_map(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape or like.shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
+def dense(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.contiguous() for x in tensors)
+
+
 def new_sums(like: Tensor, *shape: int) -> Tensor:
     """An uninitialised fp32 buffer."""
     return like.new_empty(shape, dtype=torch.float32)

@@ -1,23 +1,24 @@
-"""MDTA's forward pass, with no q, k or v in memory.
+"""MDTA's forward pass.
 
 One sweep sums `q k^T` and the norms of q and k. A small kernel turns these into the attention matrix. A second sweep
-computes v, mixes it and projects. A head's `HEAD` channels are padded to `BLOCK_H`.
+computes v, mixes it, projects, and adds the residual. q, k and v come from `dconv` and are never stored. They are its
+`GROUPS = 3 * heads` groups, of `GROUP` channels each, in tiles of `BLOCK_H`.
 
 What backward needs is the *summary*, `[B, heads, 2 BLOCK_H + 2, BLOCK_H]` in fp32: the attention matrix, the cosines
 between q and k, and the inverse norms of q and of k.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import L2_NORM_EPS, MDTAWeights
-from .dconv import convolve, fold, program_pixels, reduction_block
-from .launch import block, cdiv, kernel, launch, new_map, new_sums, precision, splits
+from .dconv import Dconv, Norm, Source, dconv, open_window, pixels, program_place, slide_window, stepped
+from .launch import block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import sum_partials
 from .tiles import dot, load_tile, store_tile
+
+EPS = tl.constexpr(L2_NORM_EPS)
 
 
 @triton.jit
@@ -36,44 +37,56 @@ def load_square(base: tl.tensor, BLOCK_H: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def head_columns(
-    channel: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK_H: tl.constexpr
+    channel: tl.tensor, head: tl.tensor, CHANNELS: tl.constexpr, HEAD: tl.constexpr, BLOCK_H: tl.constexpr
 ) -> tl.tuple:
     """Offsets and mask of the rows `channel` and one head's columns in the projection's weight."""
     lane = tl.arange(0, BLOCK_H)
-    offsets = channel[:, None] * (HEADS * HEAD) + head * HEAD + lane[None, :]
-    return offsets, (channel < HEADS * HEAD)[:, None] & (lane < HEAD)[None, :]
+    offsets = channel[:, None] * CHANNELS + head * HEAD + lane[None, :]
+    return offsets, (channel < CHANNELS)[:, None] & (lane < HEAD)[None, :]
 
 
 @kernel
 def mdta_gram_kernel(
-    x: tl.tensor,  # [B, height, width, HEADS * HEAD]
-    folded: tl.tensor,
-    partials: tl.tensor,  # [B, HEADS, splits, BLOCK_H + 2, BLOCK_H]: q k^T, then the squared norms of q and of k
+    x: tl.tensor,  # with the next three, the `Source`
+    filters: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    partials: tl.tensor,  # [B, heads, count, BLOCK_H + 2, BLOCK_H]: q k^T, then the squared norms of q and of k
+    count: int,
     height: int,
     width: int,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
+    steps: int,
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_P: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TILE_W: tl.constexpr,
+    ROLLING: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, BLOCK_H)
-    output = tl.program_id(0) % HEADS * BLOCK_H + lane
-    x += (tl.program_id(0) // HEADS).to(tl.int64) * height * width * (HEADS * HEAD)
+    HEADS: tl.constexpr = GROUPS // 3
+    DTYPE: tl.constexpr = (filters if ROLLING else x).dtype.element_ty
+    program, head, lane = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
+    source = (x, filters, norm_weight, norm_bias)
+    start = program_place(program, height, width, steps, BLOCK_P, TILE_W, ROLLING)
+    window = open_window(source, start, CHANNELS, ROLLING, PRECISION)
     gram = tl.zeros((BLOCK_H, BLOCK_H), tl.float32)
     q_squares = tl.zeros((BLOCK_H,), tl.float32)
     k_squares = tl.zeros((BLOCK_H,), tl.float32)
-    for tile in range(tl.program_id(1), tl.cdiv(height * width, BLOCK_P), tl.num_programs(1)):
-        q, k = convolve(
-            x, folded, tile * BLOCK_P + tl.arange(0, BLOCK_P), height, width, output,
-            HEADS * HEAD, 3 * HEADS * BLOCK_H, BLOCK_K, PRECISION, HEADS * BLOCK_H,
-        )  # fmt: skip
+    for step in range(steps):
+        place = stepped(start, step, TILE_W, ROLLING)
+        window = slide_window(window, source, place, CHANNELS, ROLLING, PRECISION)
+        inside = pixels(place)[1][:, None]
+        q = dconv(source, window, place, head, lane, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+        k = dconv(source, window, place, HEADS + head, lane, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+        q, k = tl.where(inside, q, 0.0), tl.where(inside, k, 0.0)
         q_squares += tl.sum(q * q, 0)
         k_squares += tl.sum(k * k, 0)
-        gram = dot(tl.trans(q.to(x.dtype.element_ty)), k.to(x.dtype.element_ty), gram, PRECISION)
-    partials += (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * ((BLOCK_H + 2) * BLOCK_H)
-    store_tile(partials, lane, lane >= 0, lane, BLOCK_H, gram)
+        gram = dot(tl.trans(q.to(DTYPE)), k.to(DTYPE), gram, PRECISION)
+    partials += ((start[0] * HEADS + head) * count + program % count) * ((BLOCK_H + 2) * BLOCK_H)
+    store_tile(gram, partials, lane, lane >= 0, lane, BLOCK_H)
     tl.store(partials + BLOCK_H * BLOCK_H + lane, q_squares)
     tl.store(partials + (BLOCK_H + 1) * BLOCK_H + lane, k_squares)
 
@@ -87,7 +100,6 @@ def mdta_softmax_kernel(
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     BLOCK_H: tl.constexpr,
-    EPS: tl.constexpr,
 ) -> None:
     """A program finishes one row of one attention matrix."""
     SIZE: tl.constexpr = (BLOCK_H + 2) * BLOCK_H
@@ -111,80 +123,94 @@ def mdta_softmax_kernel(
 
 @kernel
 def mdta_apply_kernel(
-    x: tl.tensor,
-    folded: tl.tensor,
+    x: tl.tensor,  # with the next three, the `Source`
+    filters: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
     summary: tl.tensor,
-    project: tl.tensor,  # [HEADS * HEAD, HEADS * HEAD]
-    out: tl.tensor,  # like x
+    project: tl.tensor,  # [CHANNELS, CHANNELS]
+    residual: tl.tensor,  # like out, or None
+    out: tl.tensor,
     height: int,
     width: int,
-    HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
+    steps: int,
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_P: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TILE_W: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    ROLLING: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    CHANNELS: tl.constexpr = HEADS * HEAD
-    DTYPE: tl.constexpr = x.dtype.element_ty
-    image, pixel, part = program_pixels(height, width, (CHANNELS + BLOCK_C - 1) // BLOCK_C, BLOCK_P)
-    channel, start = part * BLOCK_C + tl.arange(0, BLOCK_C), image * height * width
-    total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for head in range(HEADS):
-        v, _ = convolve(
-            x + start * CHANNELS, folded, pixel, height, width, (2 * HEADS + head) * BLOCK_H + tl.arange(0, BLOCK_H),
-            CHANNELS, 3 * HEADS * BLOCK_H, BLOCK_K, PRECISION,
-        )  # fmt: skip
-        attention = load_square(summary_of(summary, image * HEADS + head, BLOCK_H)[0], BLOCK_H)
-        mixed = dot(v.to(DTYPE), tl.trans(attention.to(DTYPE)), None, PRECISION)
-        offsets, mask = head_columns(channel, head, HEADS, HEAD, BLOCK_H)
-        weights = tl.load(project + offsets, mask=mask, other=0.0).to(DTYPE)
-        total = dot(mixed.to(DTYPE), tl.trans(weights), total, PRECISION)
-    store_tile(out, start + pixel, pixel < height * width, channel, CHANNELS, total)
+    HEADS: tl.constexpr = GROUPS // 3
+    BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
+    channel, lane = tl.program_id(0) % BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_H)
+    source = (x, filters, norm_weight, norm_bias)
+    start = program_place(tl.program_id(0) // BLOCKS, height, width, steps, BLOCK_P, TILE_W, ROLLING)
+    window = open_window(source, start, CHANNELS, ROLLING, PRECISION)
+    for step in range(steps):
+        place = stepped(start, step, TILE_W, ROLLING)
+        window = slide_window(window, source, place, CHANNELS, ROLLING, PRECISION)
+        total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+        for head in range(HEADS):
+            v = dconv(source, window, place, 2 * HEADS + head, lane, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+            attention = load_square(summary_of(summary, start[0] * HEADS + head, BLOCK_H)[0], BLOCK_H)
+            mixed = dot(v, tl.trans(attention.to(project.dtype.element_ty)), None, PRECISION)
+            offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
+            total = dot(mixed, tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), total, PRECISION)
+        pixel, inside = pixels(place)
+        if residual is not None:
+            total += load_tile(residual, pixel, inside, channel, CHANNELS).to(tl.float32)
+        store_tile(total, out, pixel, inside, channel, CHANNELS)
 
 
-def head_settings(weights: MDTAWeights) -> dict[str, int]:
-    heads = weights.temperature.shape[0]
-    head = weights.project_weight.shape[0] // heads
-    return {"HEADS": heads, "HEAD": head, "BLOCK_H": block(head)}
-
-
-def sweep_settings(x: Tensor, weights: MDTAWeights) -> dict[str, Any]:
-    """The constexprs of the kernels that sweep over pixels."""
-    heads = head_settings(weights)
-    narrow = heads["BLOCK_H"] * x.element_size() <= 64
-    tiles = {"BLOCK_P": 128 if narrow else 64, "BLOCK_K": reduction_block(x, x.shape[1])}
-    return {**heads, **tiles, "PRECISION": precision(x), "num_warps": 4 if heads["BLOCK_H"] == 16 else 8}
-
-
-def fold_qkv(x: Tensor, weights: MDTAWeights) -> Tensor:
-    heads = head_settings(weights)
-    return fold(x, weights.qkv_weight, weights.dwconv_weight, heads["HEAD"], heads["BLOCK_H"])
+def qkv_dconv(shape: tuple[int, ...], weights: MDTAWeights) -> Dconv:
+    return Dconv(shape, weights.qkv_weight, weights.dwconv_weight, 3 * weights.temperature.shape[0])
 
 
 def new_summary(x: Tensor, weights: MDTAWeights) -> Tensor:
-    heads = head_settings(weights)
-    return new_sums(x, x.shape[0], heads["HEADS"], 2 * heads["BLOCK_H"] + 2, heads["BLOCK_H"])
+    heads = weights.temperature.shape[0]
+    block_h = block(int(weights.project_weight.shape[0] // heads))
+    return new_sums(x, x.shape[0], heads, 2 * block_h + 2, block_h)
 
 
-def mdta_forward(x: Tensor, weights: MDTAWeights) -> tuple[Tensor, Tensor]:
-    """The result and the summary, for a channels-last `x`."""
-    batch, channels, height, width = x.shape
-    sweep = sweep_settings(x, weights)
-    image_heads, block_h, tiles = batch * sweep["HEADS"], sweep["BLOCK_H"], cdiv(height * width, sweep["BLOCK_P"])
-    folded, summary, out = fold_qkv(x, weights), new_summary(x, weights), new_map(x)
+def head_tile(block_h: int, rolling: bool = False) -> tuple[int, int]:
+    """The pixels in a tile of one head's channels, and the warps that share it."""
+    return (128, 8) if rolling else (block(4096 // block_h, 64), 4 if block_h <= 32 else 8)
 
-    count = splits(tiles, image_heads)
-    partials = new_sums(x, image_heads, count, block_h + 2, block_h)
-    launch(mdta_gram_kernel, (image_heads, count), x, folded, partials, height, width, **sweep)
+
+def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The result, plus `residual` if there is one, and the summary."""
+    batch, channels = qkv.shape[:2]
+    out = qkv.new_map(channels) if residual is None else new_map(residual)
+    summary = new_summary(out, weights)
+    _, heads, _, block_h = summary.shape
+    block_p, warps = head_tile(block_h, source.rolling)
+    common = {"BLOCK_H": block_h, "ROLLING": source.rolling, "num_warps": warps, "num_stages": 2}
+
+    sweep = qkv.sweep(block_p, rolling=source.rolling, programs_each=heads)
+    partials = new_sums(out, batch * heads, sweep.programs, block_h + 2, block_h)
     launch(
-        mdta_softmax_kernel, (image_heads, block_h), partials, weights.temperature.contiguous(), summary, count,
-        EPS=L2_NORM_EPS, **head_settings(weights),
+        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.tensors, partials, sweep.programs, *sweep.sizes,
+        **sweep.settings, **common,
     )  # fmt: skip
-    block_c = block(channels, 256 // x.element_size())
     launch(
-        mdta_apply_kernel, (batch * tiles * cdiv(channels, block_c),),
-        x, folded, summary, weights.project_weight.contiguous(), out, height, width, BLOCK_C=block_c, **sweep,
+        mdta_softmax_kernel, (batch * heads, block_h), partials, weights.temperature.contiguous(), summary,
+        sweep.programs, HEADS=heads, HEAD=channels // heads, BLOCK_H=block_h,
+    )  # fmt: skip
+    sweep, block_c = qkv.sweep(block_p, rolling=source.rolling), block(channels, 256 // qkv.pointwise.element_size())
+    launch(
+        mdta_apply_kernel, (batch * sweep.programs * cdiv(channels, block_c),),
+        *source.tensors, summary, weights.project_weight.contiguous(), residual, out, *sweep.sizes,
+        BLOCK_C=block_c, **sweep.settings, **common,
     )  # fmt: skip
     return out, summary
+
+
+def mdta_forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, Tensor]:
+    """`x + MDTA(LayerNorm(x))`, and the summary."""
+    x, qkv = channels_last(x), qkv_dconv(x.shape, weights)
+    return attend(qkv, qkv.source(x, norm), weights, x)

@@ -11,23 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activations import rms_normalise, rms_normalise_grad
 from .launch import Grads, block, cdiv, channels_last, kernel, launch
 
 TILE = 2048  # elements of each map in one program
-
-
-@triton.jit
-def rms_normalise(x: tl.tensor, eps: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
-    """RMSNorm of the rows of an fp32 tile, and the factor `[rows, 1]` that it applied."""
-    inverse_rms = tl.rsqrt(tl.sum(x * x, 1) * (1.0 / CHANNELS) + eps)[:, None]
-    return x * inverse_rms, inverse_rms
-
-
-@triton.jit
-def rms_normalise_grad(
-    d_normed: tl.tensor, normed: tl.tensor, inverse_rms: tl.tensor, CHANNELS: tl.constexpr
-) -> tl.tensor:
-    return (d_normed - normed * (tl.sum(d_normed * normed, 1) * (1.0 / CHANNELS))[:, None]) * inverse_rms
 
 
 @triton.jit

@@ -25,7 +25,6 @@ def sum_partials(
 @kernel
 def add_partials_kernel(
     partials: tl.tensor,  # [count, rows, COLUMNS]
-    bias: tl.tensor,  # [COLUMNS], or None
     out: tl.tensor,  # [rows, COLUMNS]
     count: int,
     rows: int,
@@ -36,17 +35,15 @@ def add_partials_kernel(
     size = tl.cast(rows, tl.int64) * COLUMNS
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = sum_partials(partials + index, index < size, count, size, BLOCK_PARTS)
-    if bias is not None:
-        total += tl.load(bias + index % COLUMNS).to(tl.float32)
     tl.store(out + index, total, mask=index < size)
 
 
-def add_partials(partials: Tensor, out: Tensor, bias: Tensor | None = None, *, few: bool = False) -> Tensor:
-    """Writes `partials.sum(0) + bias` to the memory of `out`. `few` picks the tile for few, long partial sums."""
+def add_partials(partials: Tensor, out: Tensor, *, few: bool = False) -> Tensor:
+    """Writes `partials.sum(0)` to the memory of `out`. `few` picks the tile for few, long partial sums."""
     parts, size = (4, 512) if few else (64, 32)
     launch(
         add_partials_kernel, (cdiv(out.numel(), size),),
-        partials, bias, out, partials.shape[0], math.prod(partials.shape[1:-1]),
+        partials, out, partials.shape[0], math.prod(partials.shape[1:-1]),
         COLUMNS=partials.shape[-1], BLOCK_PARTS=parts, BLOCK=size,
     )  # fmt: skip
     return out

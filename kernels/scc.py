@@ -6,15 +6,15 @@ their outer product. A program shares each slice of a weight among `BLOCK_T` pat
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import SCCWeights
-from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums, precision, splits
-from .mdta import mdta_forward
+from .launch import Grads, block, cdiv, channels_last, dense, kernel, launch, new_map, new_sums, precision, splits
+from .mdta import attend, new_summary, qkv_dconv
 from .mdta_backward import mdta_backward
 from .partial_sums import add_partials, weight_grad
 from .tiles import dot, load_tile, load_vector, store_tile
@@ -75,8 +75,8 @@ def scc_compress_kernel(
         row, within = program_run(tl.program_id(1) * SLICES + step, RUN, BLOCK_R)
         values = load_tile(x, patch_runs(token, row, width, PATCH), token < tokens, within, RUN)
         offsets, mask = weight_tile(row, within, lane, RUN, DIM, PATCH, EXPAND)
-        total = dot(values, tl.load(weight + offsets, mask=mask, other=0.0).to(values.dtype), total, PRECISION)
-    store_tile(partials, tl.program_id(1).to(tl.int64) * tokens + token, token < tokens, lane, DIM, total)
+        total = dot(values, tl.load(weight + offsets, mask=mask, other=0.0), total, PRECISION)
+    store_tile(total, partials, tl.program_id(1).to(tl.int64) * tokens + token, token < tokens, lane, DIM)
 
 
 @kernel
@@ -101,10 +101,10 @@ def scc_expand_kernel(
     row, within = program_run(tl.program_id(0) % SLICES, RUN, BLOCK_R)
     values = load_tile(z, token, token < tokens, lane, DIM)
     offsets, mask = weight_tile(row, within, lane, RUN, DIM, PATCH, EXPAND)
-    total = dot(values, tl.trans(tl.load(weight + offsets, mask=mask, other=0.0).to(values.dtype)), None, PRECISION)
+    total = dot(values, tl.trans(tl.load(weight + offsets, mask=mask, other=0.0)), None, PRECISION)
     if bias is not None:
-        total += load_vector(bias + row * RUN, within, RUN)[None, :]
-    store_tile(out, patch_runs(token, row, width, PATCH), token < tokens, within, RUN, total)
+        total += load_vector(bias + row * RUN, within, RUN)
+    store_tile(total, out, patch_runs(token, row, width, PATCH), token < tokens, within, RUN)
 
 
 @kernel
@@ -145,46 +145,79 @@ def scc_weight_bwd_kernel(
             tl.store(d_bias + split * DIM + lane, tl.sum(grad_total, 0), mask=(lane < DIM) & (tl.program_id(0) == 0))
 
 
-class Patches:
-    """The three products between a channels-last map shaped like `x` and tokens of `dim` channels.
+class Compaction:
+    """One SCC on channels-last maps of `shape`. Its dots run in the dtype of its weights.
 
-    `expand=True` says that `weight` is laid out as `expand`'s, and False as `compress`'s.
+    Forward is `compress`, `mix`, `expand`; backward is `tokens_backward`, `input_grad`, `compress_grads`. A DPPB
+    does some of these steps in its own kernels.
     """
 
-    def __init__(self, x: Tensor, dim: int, patch: int) -> None:
-        batch, channels, height, width = self.shape = x.shape
-        self.token_shape = (batch, dim, height // patch, width // patch)
+    def __init__(self, shape: tuple[int, ...], weights: SCCWeights, patch: int) -> None:
+        batch, channels, height, width = self.shape = shape
+        self.weights, self.patch, self.dim = SCCWeights(*dense(*weights)), patch, weights.compress_bias.shape[0]
+        self.token_shape = (batch, self.dim, height // patch, width // patch)
         self.tokens = batch * (height // patch) * (width // patch)
         self.sizes = (self.tokens, width // patch)
-        block_r = block(patch * channels, 256 // x.element_size())
-        self.slices_a_row = cdiv(patch * channels, block_r)
+        block_r = block(patch * channels, 256 // weights.compress_weight.element_size())
         self.settings: dict[str, Any] = {
-            "RUN": patch * channels, "DIM": dim, "PATCH": patch,
-            "BLOCK_T": 64, "BLOCK_R": block_r, "BLOCK_D": block(dim), "PRECISION": precision(x),
+            "RUN": patch * channels, "DIM": self.dim, "PATCH": patch, "BLOCK_T": 64, "BLOCK_R": block_r,
+            "BLOCK_D": block(self.dim), "PRECISION": precision(weights.compress_weight),
         }  # fmt: skip
-        self.tiles, self.slices = cdiv(self.tokens, self.settings["BLOCK_T"]), patch * self.slices_a_row
+        self.tiles, self.slices = cdiv(self.tokens, 64), patch * cdiv(patch * channels, block_r)
 
-    def compress(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, expand: bool) -> Tensor:
-        patch, dim = self.settings["PATCH"], self.settings["DIM"]
+    def compress(self, x: Tensor) -> Tensor:
+        """Partial sums `[parts, tokens, dim]` of the tokens, without the bias."""
+        return self.to_tokens(x, self.weights.compress_weight, expand=False)
+
+    def mix(self, partials: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens before and after MDTA, and its summary: all that backward needs beside the input."""
+        qkv = qkv_dconv(self.token_shape, self.weights.mdta)
+        source = qkv.stored(partials, None, self.weights.compress_bias, parts=partials.shape[0], keep=True)
+        return cast(Tensor, source.normed), *attend(qkv, source, self.weights.mdta, None)
+
+    def expand(self, mixed: Tensor) -> Tensor:
+        return self.to_patches(mixed, self.weights.expand_weight, self.weights.expand_bias, expand=True)
+
+    def tokens_backward(
+        self, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
+    ) -> tuple[Tensor | None, Grads]:
+        """The gradient of the tokens, if the input or `compress` needs it, and those of the last six weights."""
+        tokens, mixed, summary = saved
+        d_expand = self.outer_product(grad, mixed, *self.weights[6:], needs[7:], expand=True)
+        if not any(needs[:7]):
+            return None, (None, None, None, None, *d_expand)
+        partials = self.to_tokens(grad, self.weights.expand_weight, expand=True)
+        d_mixed = add_partials(partials, new_map(mixed), few=True)
+        mdta_needs = (any(needs[:3]), False, False, *needs[3:7])
+        d_tokens, _, _, *d_mdta = mdta_backward(d_mixed, tokens, None, self.weights.mdta, summary, mdta_needs)
+        return d_tokens, (*d_mdta, *d_expand)
+
+    def input_grad(self, d_tokens: Tensor) -> Tensor:
+        return self.to_patches(d_tokens, self.weights.compress_weight, None, expand=False)
+
+    def compress_grads(self, x: Tensor | None, d_tokens: Tensor | None, needs: Sequence[bool]) -> Grads:
+        if x is None or d_tokens is None or not any(needs):
+            return None, None
+        return self.outer_product(channels_last(x), d_tokens, *self.weights[:2], needs, expand=False)
+
+    def to_tokens(self, x: Tensor, weight: Tensor, *, expand: bool) -> Tensor:
         # Enough rows in a program that its fp32 partial sums are small beside what it reads.
-        rows = next((n for n in range(1, patch) if patch % n == 0 and n * self.settings["RUN"] >= 64 * dim), patch)
-        partials = new_sums(x, patch // rows, self.tokens, dim)
+        divisors = (rows for rows in range(1, self.patch) if self.patch % rows == 0)
+        parts = self.patch // next((n for n in divisors if n * self.settings["RUN"] >= 64 * self.dim), self.patch)
+        partials = new_sums(x, parts, self.tokens, self.dim)
         launch(
-            scc_compress_kernel, (self.tiles, patch // rows), x, weight.contiguous(), partials, *self.sizes,
-            EXPAND=expand, SLICES=rows * self.slices_a_row, **self.settings,
+            scc_compress_kernel, (self.tiles, parts), x, weight, partials, *self.sizes,
+            EXPAND=expand, SLICES=self.slices // parts, **self.settings,
         )  # fmt: skip
-        bias = None if bias is None else bias.contiguous()
-        return add_partials(partials, new_map(x, *self.token_shape), bias, few=True)
+        return partials
 
-    def expand(self, z: Tensor, weight: Tensor, bias: Tensor | None, *, expand: bool) -> Tensor:
-        out, bias = new_map(z, *self.shape), None if bias is None else bias.contiguous()
-        launch(
-            scc_expand_kernel, (self.tiles * self.slices,), z, weight.contiguous(), bias, out, *self.sizes,
-            EXPAND=expand, **self.settings,
-        )  # fmt: skip
+    def to_patches(self, z: Tensor, weight: Tensor, bias: Tensor | None, *, expand: bool) -> Tensor:
+        out = new_map(z, *self.shape)
+        grid = (self.tiles * self.slices,)
+        launch(scc_expand_kernel, grid, z, weight, bias, out, *self.sizes, EXPAND=expand, **self.settings)
         return out
 
-    def weight_grads(
+    def outer_product(
         self, x: Tensor, z: Tensor, weight: Tensor, bias: Tensor, needs: Sequence[bool], *, expand: bool
     ) -> Grads:
         if not any(needs):
@@ -199,30 +232,24 @@ class Patches:
         return weight_grad(d_weight, weight, few=True), weight_grad(d_bias, bias, few=True)
 
 
-def scc_forward(x: Tensor, weights: SCCWeights, patch: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result; then, for backward, the tokens before and after MDTA, and its summary."""
-    patches = Patches(x, weights.compress_bias.shape[0], patch)
-    tokens = patches.compress(channels_last(x), weights.compress_weight, weights.compress_bias, expand=False)
-    mixed, summary = mdta_forward(tokens, weights.mdta)
-    return patches.expand(mixed, weights.expand_weight, weights.expand_bias, expand=True), tokens, mixed, summary
+def new_saved(x: Tensor, weights: SCCWeights, patch: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Uninitialised results of `Compaction.mix`."""
+    shape = (x.shape[0], weights.compress_bias.shape[0], x.shape[2] // patch, x.shape[3] // patch)
+    return new_map(weights.qkv_weight, *shape), new_map(weights.qkv_weight, *shape), new_summary(x, weights.mdta)
+
+
+def scc_forward(x: Tensor, weights: SCCWeights, patch: int) -> tuple[Tensor, ...]:
+    """The result, then what backward needs."""
+    scc = Compaction(x.shape, weights, patch)
+    saved = scc.mix(scc.compress(channels_last(x)))
+    return scc.expand(saved[1]), *saved
 
 
 def scc_backward(
     grad: Tensor, x: Tensor, weights: SCCWeights, saved: Sequence[Tensor], patch: int, needs: Sequence[bool]
 ) -> Grads:
     """The gradients of `x` and of the eight weights."""
-    tokens, mixed, summary = saved
-    need_x, need_compress, need_mdta, need_expand = needs[0], needs[1:3], needs[3:7], needs[7:]
-    patches, grad = Patches(x, tokens.shape[1], patch), channels_last(grad)
-    d_expand = patches.weight_grads(grad, mixed, *weights[6:], need_expand, expand=True)
-    if not any(needs[:7]):
-        return *(None,) * 7, *d_expand
-
-    d_mixed = patches.compress(grad, weights.expand_weight, None, expand=True)
-    d_tokens, *d_mdta = mdta_backward(d_mixed, tokens, weights.mdta, summary, (any(needs[:3]), *need_mdta))
-    if d_tokens is None:
-        return None, None, None, *d_mdta, *d_expand
-    x = channels_last(x) if any(need_compress) else x
-    d_compress = patches.weight_grads(x, d_tokens, *weights[:2], need_compress, expand=False)
-    d_x = patches.expand(d_tokens, weights.compress_weight, None, expand=False) if need_x else None
-    return d_x, *d_compress, *d_mdta, *d_expand
+    scc = Compaction(x.shape, weights, patch)
+    d_tokens, d_rest = scc.tokens_backward(channels_last(grad), saved, needs)
+    d_x = scc.input_grad(d_tokens) if needs[0] and d_tokens is not None else None
+    return d_x, *scc.compress_grads(x, d_tokens, needs[1:3]), *d_rest

@@ -11,30 +11,32 @@ def load_tile(
     row_mask: tl.tensor,
     columns: tl.tensor,
     COLUMNS: tl.constexpr,
+    PITCH: tl.constexpr = 0,
 ) -> tl.tensor:
-    """`[rows, columns]` of a row-major matrix with `COLUMNS` columns; zero outside it."""
-    mask = row_mask[:, None] & (columns < COLUMNS)[None, :]
-    return tl.load(base + rows.to(tl.int64)[:, None] * COLUMNS + columns[None, :], mask=mask, other=0.0)
+    """`[rows, columns]` of a matrix with `COLUMNS` columns, zero outside it. Rows are dense, or `PITCH` apart."""
+    pointers = base + rows.to(tl.int64)[:, None] * (PITCH if PITCH else COLUMNS) + columns[None, :]
+    return tl.load(pointers, mask=row_mask[:, None] & (columns < COLUMNS)[None, :], other=0.0)
 
 
 @triton.jit
 def store_tile(
+    tile: tl.tensor,
     base: tl.tensor,
     rows: tl.tensor,
     row_mask: tl.tensor,
     columns: tl.tensor,
     COLUMNS: tl.constexpr,
-    tile: tl.tensor,
+    PITCH: tl.constexpr = 0,
 ) -> None:
     """The inverse of `load_tile`. It rounds to the matrix's dtype."""
-    mask = row_mask[:, None] & (columns < COLUMNS)[None, :]
-    tl.store(base + rows.to(tl.int64)[:, None] * COLUMNS + columns[None, :], tile, mask=mask)
+    pointers = base + rows.to(tl.int64)[:, None] * (PITCH if PITCH else COLUMNS) + columns[None, :]
+    tl.store(pointers, tile, mask=row_mask[:, None] & (columns < COLUMNS)[None, :])
 
 
 @triton.jit
 def load_vector(base: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Entries of a vector, in fp32; zero past its end."""
-    return tl.load(base + index, mask=index < SIZE, other=0.0).to(tl.float32)
+    """Entries of a vector as a row `[1, index]`, in fp32; zero past its end."""
+    return tl.load(base + index, mask=index < SIZE, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -46,8 +48,9 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + a @ b`, summed in fp32. `total` may be None."""
-    if a.dtype == tl.float32:
+    """`total + a @ b`, multiplied in the dtype of `b` and summed in fp32. `total` may be None."""
+    a = a.to(b.dtype)
+    if b.dtype == tl.float32:
         if PRECISION == "tf32":
             a = round_to_tf32(a)
             b = round_to_tf32(b)

@@ -2,13 +2,16 @@
 
 import copy
 import os
-from typing import Any, Self, TypeVar, overload
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeVar, cast, overload
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import checkpoint, reference
-from .blocks import DPPB, SCC, DenoisingBlock
+from . import checkpoint, folds, reference
+from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
 from .portable import channels_last
+from .reference.model import pad, patch_grids
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -22,7 +25,24 @@ class PixIE(reference.PixIE):
 
     def forward(self, image: Tensor, tokens: Tensor | None = None) -> Tensor:
         self.check(image, tokens)
-        return super().forward(channels_last(image), tokens)
+        padded = pad(image)
+        if tokens is None and self.encoder is not None:
+            tokens = self.encoder(padded)
+        prompts: Sequence[Tensor | None]
+        if tokens is None:
+            prompts = self.prompts(padded, None)
+        else:
+            prompts = folds.prompts(self.prompt, tokens, patch_grids(padded))
+        stream, features, shifts = [self.stem(channels_last(padded))], [], folds.tap_shifts(self.stem.weight)
+        for scale, prompt in zip(cast(Iterable[reference.Scale], self.scales), prompts, strict=True):
+            stream = folds.stream(scale, stream, shifts)
+            x = scale.embed(stream[-1])
+            for block in scale.blocks:
+                x = block(x, prompt)
+            features.append(folds.up(scale.up, x))
+        del stream, x
+        residual = self.fusion.conv2(F.gelu(self.fusion.conv1(folds.shuffle_together(features))))
+        return image + residual[:, :, : image.shape[2], : image.shape[3]]
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes `config.json` and `model.safetensors`. The frozen encoder is named there, not stored."""
@@ -45,7 +65,7 @@ class PixIE(reference.PixIE):
         return model.eval()
 
 
-FAST = {fast.__base__: fast for fast in (PixIE, DenoisingBlock, DPPB, SCC)}
+FAST = {fast.__base__: fast for fast in (PixIE, DenoisingBlock, LayerNormMDTA, LayerNormGDFN, MRPE, DPPB, SCC)}
 
 
 @overload

@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from .reference import functional
-from .reference.functional import L2_NORM_EPS, MDTAWeights, SCCWeights
+from .reference.functional import L2_NORM_EPS, LAYER_NORM_EPS, GDFNWeights, MDTAWeights, SCCWeights
 from .reference.model import autocast_dtype
 
 
@@ -32,6 +32,25 @@ def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Te
     wide = widen(x)
     normed = wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + eps)
     return torch.addcmul(shift, scale, normed.to(x.dtype))
+
+
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A 1 x 1 convolution as one matrix product, which also adds the bias. The result is channels-last."""
+    return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    pixels = x.permute(0, 2, 3, 1).to(torch.promote_types(x.dtype, weight.dtype))
+    weight, bias = weight.to(pixels.dtype), bias.to(pixels.dtype)
+    return F.layer_norm(pixels, weight.shape, weight, bias, LAYER_NORM_EPS).permute(0, 3, 1, 2)
+
+
+def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
+    return x + mdta(layer_norm(x, weight, bias), weights)
+
+
+def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeights) -> Tensor:
+    return x + functional.gdfn(layer_norm(x, weight, bias), weights)
 
 
 def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:

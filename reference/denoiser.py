@@ -59,6 +59,30 @@ class GDFN(nn.Module):
         return functional.gdfn(x, self.weights)
 
 
+class LayerNormMDTA(nn.Module):
+    """`x + attn(norm(x))`: the first half of a denoising block, for other models."""
+
+    def __init__(self, channels: int, heads: int = 1) -> None:
+        super().__init__()
+        self.norm = LayerNorm(channels)
+        self.attn = MDTA(channels, heads)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.attn(self.norm(x))
+
+
+class LayerNormGDFN(nn.Module):
+    """`x + ffn(norm(x))`: the second half of a denoising block, for other models."""
+
+    def __init__(self, channels: int, expansion: float = 2.66) -> None:
+        super().__init__()
+        self.norm = LayerNorm(channels)
+        self.ffn = GDFN(channels, expansion)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.ffn(self.norm(x))
+
+
 class DenoisingBlock(nn.Module):
     """MDTA, then GDFN, each behind a LayerNorm and inside a residual."""
 

@@ -47,15 +47,31 @@ class SCCWeights(NamedTuple):
         return MDTAWeights(self.qkv_weight, self.dwconv_weight, self.temperature, self.project_weight)
 
 
+class DPPBWeights(NamedTuple):
+    """The weights of a DPPB over C channels, after its token-grid `modulation`. The field has K = 6C channels."""
+
+    smooth_weight: Tensor | None  # [K, 1, 3, 3]; None holds the field constant over each patch
+    smooth_bias: Tensor | None  # [K]
+    fc1_weight: Tensor  # [hidden, C, 1, 1]
+    fc1_bias: Tensor  # [hidden]
+    fc2_weight: Tensor  # [C, hidden, 1, 1]
+    fc2_bias: Tensor  # [C]
+    attention: SCCWeights | None  # None leaves only the FFN step, and K = 3C
+
+    @property
+    def ffn(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.fc1_weight, self.fc1_bias, self.fc2_weight, self.fc2_bias
+
+
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A zero-padded depthwise 3 x 3 convolution."""
     return F.conv2d(x, weight, bias, padding=1, groups=weight.shape[0])
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = LAYER_NORM_EPS) -> Tensor:
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """LayerNorm over each pixel's channels."""
     centred = x - x.mean(1, keepdim=True)
-    inverse_std = torch.rsqrt(centred.square().mean(1, keepdim=True) + eps).to(x.dtype)
+    inverse_std = torch.rsqrt(centred.square().mean(1, keepdim=True) + LAYER_NORM_EPS).to(x.dtype)
     return centred * inverse_std * weight[:, None, None] + bias[:, None, None]
 
 
@@ -75,6 +91,16 @@ def gdfn(x: Tensor, weights: GDFNWeights) -> Tensor:
     """Gated-Dconv feed-forward network."""
     a, b = depthwise(F.conv2d(x, weights.project_in_weight), weights.dwconv_weight).chunk(2, dim=1)
     return F.conv2d(F.gelu(a) * b, weights.project_out_weight)
+
+
+def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
+    """The first half of a denoising block."""
+    return x + mdta(layer_norm(x, weight, bias), weights)
+
+
+def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeights) -> Tensor:
+    """The second half of a denoising block."""
+    return x + gdfn(layer_norm(x, weight, bias), weights)
 
 
 def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int = PATCH) -> Tensor:
@@ -99,3 +125,22 @@ def scc_attention(x: Tensor, weights: SCCWeights, patch: int = PATCH) -> Tensor:
     tokens = F.conv2d(folded, weights.compress_weight, weights.compress_bias)
     expanded = F.conv2d(mdta(tokens, weights.mdta), weights.expand_weight, weights.expand_bias)
     return rearrange(expanded, "b (p q c) h w -> b c (h p) (w q)", p=patch, q=patch)
+
+
+def ffn(x: Tensor, fc1_weight: Tensor, fc1_bias: Tensor, fc2_weight: Tensor, fc2_bias: Tensor) -> Tensor:
+    """The per-pixel feed-forward network."""
+    return F.conv2d(F.gelu(F.conv2d(x, fc1_weight, fc1_bias)), fc2_weight, fc2_bias)
+
+
+def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
+    """Equations 4 and 5, from the modulation `m` on the token grid."""
+    if weights.smooth_weight is None or weights.smooth_bias is None:
+        field = F.interpolate(m, scale_factor=PATCH, mode="nearest").to(m.dtype)
+    else:
+        field = modulation_field(m, weights.smooth_weight, weights.smooth_bias)
+    chunks = field.split(x.shape[1], dim=1)
+    if weights.attention is not None:
+        scale, shift, gate = chunks[:3]
+        x = gated_residual(x, gate, scc_attention(rms_norm_modulate(x, scale, shift), weights.attention))
+    scale, shift, gate = chunks[-3:]
+    return gated_residual(x, gate, ffn(rms_norm_modulate(x, scale, shift), *weights.ffn))

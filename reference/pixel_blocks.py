@@ -1,16 +1,13 @@
 """Pixel-space enhancement (section 3.2): MRPE, SCC and the DINO-prompted pixel block."""
 
-from typing import cast
-
 import torch
-import torch.nn.functional as F
 from einops import repeat
 from torch import Tensor, nn
 
 from . import functional
 from .denoiser import MDTA
 from .functional import PATCH
-from .layers import conv, dwconv
+from .layers import conv, dwconv, weight_and_bias
 
 PROMPT_DIM = 256
 
@@ -43,10 +40,7 @@ class SCC(nn.Module):
 
     @property
     def weights(self) -> functional.SCCWeights:
-        compress_bias, expand_bias = cast(Tensor, self.compress.bias), cast(Tensor, self.expand.bias)
-        return functional.SCCWeights(
-            self.compress.weight, compress_bias, *self.mdta.weights, self.expand.weight, expand_bias
-        )
+        return functional.SCCWeights(*weight_and_bias(self.compress), *self.mdta.weights, *weight_and_bias(self.expand))
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.scc_attention(x, self.weights)
@@ -60,8 +54,12 @@ class FFN(nn.Module):
         self.fc1 = conv(channels, 4 * channels, 1, bias=True)
         self.fc2 = conv(4 * channels, channels, 1, bias=True)
 
+    @property
+    def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return *weight_and_bias(self.fc1), *weight_and_bias(self.fc2)
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(x)))
+        return functional.ffn(x, *self.weights)
 
 
 class DPPB(nn.Module):
@@ -83,21 +81,14 @@ class DPPB(nn.Module):
                 parameter.zero_()
             if self.smooth is not None:
                 nn.init.dirac_(self.smooth.weight, groups=self.smooth.groups)
-            last_bias = cast(Tensor, (self.smooth or self.modulation).bias)
+            _, last_bias = weight_and_bias(self.smooth or self.modulation)
             last_bias.view(steps, 3, channels).copy_(torch.tensor([[1.0], [0.0], [0.0]]))  # scale, shift, gate
 
-    def field(self, prompt: Tensor) -> Tensor:
-        """Scale, shift and gate for each step and each pixel."""
-        m = self.modulation(prompt)
-        if self.smooth is None:
-            return F.interpolate(m, scale_factor=PATCH, mode="nearest")
-        return functional.modulation_field(m, self.smooth.weight, cast(Tensor, self.smooth.bias))
+    @property
+    def weights(self) -> functional.DPPBWeights:
+        smooth = (None, None) if self.smooth is None else weight_and_bias(self.smooth)
+        return functional.DPPBWeights(*smooth, *self.ffn.weights, None if self.attn is None else self.attn.weights)
 
     def forward(self, x: Tensor, prompt: Tensor) -> Tensor:
         """`x` is `[B, C, 16h, 16w]` and `prompt` is `[B, 256, h, w]`."""
-        field = self.field(prompt).split(x.shape[1], dim=1)
-        if self.attn is not None:
-            scale, shift, gate = field[:3]
-            x = functional.gated_residual(x, gate, self.attn(functional.rms_norm_modulate(x, scale, shift)))
-        scale, shift, gate = field[-3:]
-        return functional.gated_residual(x, gate, self.ffn(functional.rms_norm_modulate(x, scale, shift)))
+        return functional.dppb(x, self.modulation(prompt), self.weights)

@@ -1,8 +1,22 @@
 """The fused ops. Each takes maps `[B, C, H, W]` of any strides, and is fastest on channels-last ones."""
 
-from ..reference.functional import SCCWeights
+from ..reference.functional import DPPBWeights, GDFNWeights, MDTAWeights, SCCWeights
+from .denoise import layer_norm_gdfn, layer_norm_mdta
 from .field import modulation_field
 from .modulate import gated_residual, rms_norm_modulate
+from .pixel_block import dppb
 from .scc import scc_attention
 
-__all__ = ["SCCWeights", "gated_residual", "modulation_field", "rms_norm_modulate", "scc_attention"]
+__all__ = [
+    "DPPBWeights",
+    "GDFNWeights",
+    "MDTAWeights",
+    "SCCWeights",
+    "dppb",
+    "gated_residual",
+    "layer_norm_gdfn",
+    "layer_norm_mdta",
+    "modulation_field",
+    "rms_norm_modulate",
+    "scc_attention",
+]

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..reference.functional import MDTAWeights, SCCWeights
+from ..reference.functional import PATCH, DPPBWeights, GDFNWeights, MDTAWeights, SCCWeights
 from ..reference.model import autocast_dtype
 
 
-def check_tensor(name: str, tensor: Tensor, dims: int) -> None:
+def check_tensor(name: str, tensor: Tensor | None, dims: int) -> Tensor:
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         raise TypeError(f"{name} must be a floating-point tensor, got {getattr(tensor, 'dtype', type(tensor))}")
     if tensor.dim() != dims:
         raise ValueError(f"{name} must have {dims} dimensions, got {list(tensor.shape)}")
+    return tensor
 
 
 def check_map(name: str, x: Tensor) -> None:
@@ -22,10 +23,10 @@ def check_map(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} must be [B, C, H, W] with at least one channel and pixel, got {list(x.shape)}")
 
 
-def check_like(x: Tensor, **expected: tuple[Tensor, Sequence[int]]) -> None:
+def check_like(x: Tensor, **expected: tuple[Tensor | None, Sequence[int]]) -> None:
     """Each tensor has its shape, and the device and dtype of `x`. Autocast lets dtypes differ."""
-    for name, (tensor, shape) in expected.items():
-        check_tensor(name, tensor, len(shape))
+    for name, (given, shape) in expected.items():
+        tensor = check_tensor(name, given, len(shape))
         if tensor.shape != tuple(shape):
             raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
         if tensor.device != x.device:
@@ -53,9 +54,23 @@ def check_mdta(x: Tensor, weights: MDTAWeights, channels: int) -> None:
     )
 
 
-def check_scc(x: Tensor, weights: SCCWeights, patch: int) -> None:
+def check_gdfn(x: Tensor, weights: GDFNWeights) -> None:
+    channels, hidden = x.shape[1], check_tensor("project_out_weight", weights.project_out_weight, 4).shape[1]
+    check_like(
+        x,
+        project_in_weight=(weights.project_in_weight, (2 * hidden, channels, 1, 1)),
+        dwconv_weight=(weights.dwconv_weight, (2 * hidden, 1, 3, 3)),
+        project_out_weight=(weights.project_out_weight, (channels, hidden, 1, 1)),
+    )
+
+
+def check_whole_patches(x: Tensor, patch: int) -> None:
     if x.shape[2] % patch or x.shape[3] % patch:
         raise ValueError(f"x must have a height and width that are multiples of {patch}, got {list(x.shape)}")
+
+
+def check_scc(x: Tensor, weights: SCCWeights, patch: int) -> None:
+    check_whole_patches(x, patch)
     check_tensor("compress_weight", weights.compress_weight, 4)
     dim, folded = weights.compress_weight.shape[0], patch * patch * x.shape[1]
     check_like(
@@ -68,6 +83,22 @@ def check_scc(x: Tensor, weights: SCCWeights, patch: int) -> None:
     check_mdta(x, weights.mdta, dim)
 
 
-def autocast(x: Tensor) -> Tensor:
-    """`x` as a convolution would see it. The kernels cast weights as they read them."""
-    return x.to(autocast_dtype(x) or x.dtype)
+def check_dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> None:
+    check_whole_patches(x, PATCH)
+    batch, channels, height, width = x.shape
+    field = (3 if weights.attention is None else 6) * channels
+    hidden = check_tensor("fc1_weight", weights.fc1_weight, 4).shape[0]
+    check_like(
+        x,
+        m=(m, (batch, field, height // PATCH, width // PATCH)),
+        fc1_weight=(weights.fc1_weight, (hidden, channels, 1, 1)),
+        fc1_bias=(weights.fc1_bias, (hidden,)),
+        fc2_weight=(weights.fc2_weight, (channels, hidden, 1, 1)),
+        fc2_bias=(weights.fc2_bias, (channels,)),
+    )
+    if weights.smooth_weight is not None or weights.smooth_bias is not None:
+        check_like(
+            x, smooth_weight=(weights.smooth_weight, (field, 1, 3, 3)), smooth_bias=(weights.smooth_bias, (field,))
+        )
+    if weights.attention is not None:
+        check_scc(x, weights.attention, PATCH)

@@ -60,6 +60,10 @@ def device_gap(device: torch.device) -> str | None:
     return None
 
 
+def width_gap(width: int, limit: int, what: str = "channels") -> str | None:
+    return f"the kernels take at most {limit} {what}" if width > limit else None
+
+
 def use_triton(op: str, x: Tensor, shape_gap: str | None = None) -> bool:
     """Whether `op` runs on Triton. `shape_gap` says why no kernel covers this shape, if none does."""
     chosen = _choice.backend

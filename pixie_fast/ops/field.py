@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import portable
 from ..reference.functional import PATCH
-from .autograd import Grads, backward_of
-from .checks import autocast, check_like, check_map, check_patch
+from .checks import check_like, check_map, check_patch
 from .dispatch import use_triton
+from .registry import Grads, Op, Tensors, autocast
 
 PATCHES = (8, 16, 32)
 
@@ -21,27 +20,26 @@ def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int = PATCH
     check_like(m, weight=(weight, (m.shape[1], 1, 3, 3)), bias=(bias, (m.shape[1],)))
     check_patch(patch)
     if use_triton("modulation_field", m, None if patch in PATCHES else "the kernels take a patch of 8, 16 or 32"):
-        return _modulation_field(autocast(m), weight, bias, patch)
+        return ModulationField.call([autocast(m), weight, bias], [patch])[0]
     return portable.modulation_field(m, weight, bias, patch)
 
 
-@torch.library.custom_op("pixie_fast::modulation_field", mutates_args=())
-def _modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
-    from ..kernels.field import field_forward
+class ModulationField(Op, name="modulation_field"):
+    @staticmethod
+    def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
+        from ..kernels.field import field_forward
 
-    return field_forward(m, weight, bias, patch)
+        return [field_forward(*inputs, *options)]
 
+    @staticmethod
+    def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:
+        from ..kernels.field import new_field
 
-@_modulation_field.register_fake
-def _(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
-    from ..kernels.launch import new_map
+        return [new_field(inputs[0], options[0])]
 
-    return new_map(m, m.shape[0], m.shape[1], m.shape[2] * patch, m.shape[3] * patch)
+    @staticmethod
+    def backward(grad: Tensor, saved: Tensors, options: Sequence[Any], needs: Sequence[bool]) -> Grads:
+        from ..kernels.field_backward import field_backward
 
-
-@backward_of(_modulation_field, "modulation_field")
-def _(grad: Tensor, saved: Sequence[Tensor], options: Sequence[Any], needs: Sequence[bool]) -> Grads:
-    from ..kernels.field import field_backward
-
-    m, weight, bias = saved
-    return field_backward(grad, m, weight, bias, options[0], needs)
+        m, weight, bias = saved
+        return field_backward(grad, m, weight, bias, options[0], needs)

@@ -1,0 +1,53 @@
+"""`@triton.jit` pieces for the norms and GELU, each beside its gradient. Tiles are `[pixels, channels]` in fp32."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rms_normalise(x: tl.tensor, eps: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
+    """RMSNorm of a tile that is zero past `CHANNELS`, and the factor `[pixels, 1]` that it applied."""
+    inverse_rms = tl.rsqrt(tl.sum(x * x, 1) * (1.0 / CHANNELS) + eps)[:, None]
+    return x * inverse_rms, inverse_rms
+
+
+@triton.jit
+def rms_normalise_grad(
+    d_normed: tl.tensor, normed: tl.tensor, inverse_rms: tl.tensor, CHANNELS: tl.constexpr
+) -> tl.tensor:
+    return (d_normed - normed * (tl.sum(d_normed * normed, 1) * (1.0 / CHANNELS))[:, None]) * inverse_rms
+
+
+@triton.jit
+def centre(x: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """Takes out each pixel's mean. It is its own adjoint, and LayerNorm is `rms_normalise(centre(x))`."""
+    mean = tl.sum(x, 1)[:, None] * (1.0 / CHANNELS)
+    return tl.where(tl.arange(0, x.shape[1])[None, :] < CHANNELS, x - mean, 0.0)
+
+
+@triton.jit
+def normal_tail(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """P(N(0, 1) > t) for t >= 0, as 2 to a polynomial, and that polynomial's derivative.
+
+    The minimax fits put GELU within 1e-4 for a result in bf16, and otherwise within 1e-6. That takes one
+    special-function instruction, where `erf` takes tens of ordinary ones.
+    """
+    if DTYPE == tl.bfloat16:
+        C: tl.constexpr = (-1.1414166819, -0.4871427963, -0.0280665723)
+    else:
+        C: tl.constexpr = (-1.1510269288, -0.4594924002, -0.0522697953, 0.0072552183, -0.0004967986)
+    exponent = t * C[len(C) - 1]
+    slope = tl.full(t.shape, C[len(C) - 1] * len(C), tl.float32)
+    for k in tl.static_range(len(C) - 2, -1, -1):
+        exponent = (exponent + C[k]) * t
+        slope = slope * t + C[k] * (k + 1)
+    return tl.exp2(exponent - 1.0), slope
+
+
+@triton.jit
+def gelu(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """GELU and its derivative. The compiler drops whichever is not used."""
+    t = tl.abs(x)
+    tail, slope = normal_tail(t, DTYPE)
+    below_zero = tail + (t * tail) * (slope * 0.6931471805599453)
+    return tl.maximum(x, 0.0) - t * tail, tl.where(x > 0, 1.0 - below_zero, below_zero)

@@ -1,0 +1,153 @@
+"""The Dconv's backward pass, from the gradient of its padded result. It takes the stored route at every width."""
+
+from collections.abc import Sequence
+
+import triton.language as tl
+from torch import Tensor
+
+from .activations import centre, rms_normalise, rms_normalise_grad
+from .dconv import EPS, Dconv, Norm, Source, moved, pixels, program_place, stepped, unpadded
+from .launch import Grads, block, cdiv, kernel, launch, new_map, new_sums, splits
+from .partial_sums import weight_grad
+from .tiles import dot, load_tile, load_vector, store_tile
+
+
+@kernel
+def dconv_depthwise_bwd_kernel(
+    grad: tl.tensor,  # [B, height, width, GROUPS * PADDED]
+    normed: tl.tensor,  # [B, height, width, CHANNELS]
+    pointwise: tl.tensor,
+    taps: tl.tensor,
+    d_hidden: tl.tensor,  # like grad, or None
+    d_pointwise: tl.tensor,  # [programs, GROUPS * GROUP, CHANNELS], or None
+    d_depthwise: tl.tensor,  # [programs, GROUPS * GROUP, 9], or None
+    height: int,
+    width: int,
+    steps: int,
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    TILE_W: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The transposed depthwise convolution, and the gradients of both weights, for one block of outputs."""
+    OUTPUTS: tl.constexpr = GROUPS * PADDED
+    BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_O - 1) // BLOCK_O
+    program = tl.program_id(0) // BLOCKS
+    start = program_place(program, height, width, steps, BLOCK_P, TILE_W, False)
+    output, channel = tl.program_id(0) % BLOCKS * BLOCK_O + tl.arange(0, BLOCK_O), tl.arange(0, BLOCK_C)
+    stored, real = unpadded(output, GROUPS, GROUP, PADDED)
+    weights = tl.trans(load_tile(pointwise, stored, real, channel, CHANNELS))
+    d_weights = tl.zeros((BLOCK_O, BLOCK_C), tl.float32)
+    zeros = tl.zeros((BLOCK_P, BLOCK_O), tl.float32)
+    d_taps = (zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros)
+    for step in range(steps):
+        place = stepped(start, step, TILE_W, False)
+        pixel, inside = pixels(place)
+        values = load_tile(normed, pixel, inside, channel, CHANNELS)
+        hidden = dot(values, weights, None, PRECISION)  # cheaper than reading it
+        total, updated = zeros, ()
+        for tap in tl.static_range(9):
+            reader, reads = pixels(moved(place, 1 - tap // 3, 1 - tap % 3))
+            d_out = load_tile(grad, reader, reads, output, OUTPUTS).to(tl.float32)
+            total += d_out * load_vector(taps + tap * OUTPUTS, output, OUTPUTS)
+            updated = updated + (d_taps[tap] + d_out * hidden,)  # noqa: RUF005
+        d_taps = updated
+        d_weights = dot(tl.trans(total.to(values.dtype)), values, d_weights, PRECISION)
+        if d_hidden is not None:
+            store_tile(total, d_hidden, pixel, inside, output, OUTPUTS)
+    partial = program.to(tl.int64) * (GROUPS * GROUP) + stored
+    if d_pointwise is not None:
+        store_tile(d_weights, d_pointwise, partial, real, channel, CHANNELS)
+    if d_depthwise is not None:
+        for tap in tl.static_range(9):
+            tl.store(d_depthwise + partial * 9 + tap, tl.sum(d_taps[tap], 0), mask=real)
+
+
+@kernel
+def dconv_pointwise_bwd_kernel(
+    d_hidden: tl.tensor,  # [count, GROUPS * PADDED]
+    pointwise: tl.tensor,
+    x: tl.tensor,  # [count, CHANNELS]; with the next two, None for no norm and no residual
+    norm_weight: tl.tensor,
+    d_residual: tl.tensor,
+    d_x: tl.tensor,  # or None
+    d_norm_weight: tl.tensor,  # [programs, CHANNELS], or None
+    d_norm_bias: tl.tensor,  # [programs, CHANNELS], or None
+    count: int,
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The transposed 1 x 1 convolution, LayerNorm's backward and the residual."""
+    channel = tl.arange(0, BLOCK_C)
+    d_weight = tl.zeros((BLOCK_C,), tl.float32)
+    d_bias = tl.zeros((BLOCK_C,), tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(count, BLOCK_P), tl.num_programs(0)):
+        pixel = tl.cast(tile, tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P)
+        total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+        for first in range(0, GROUPS * PADDED, BLOCK_O):
+            output = first + tl.arange(0, BLOCK_O)
+            stored, real = unpadded(output, GROUPS, GROUP, PADDED)
+            d_out = load_tile(d_hidden, pixel, pixel < count, output, GROUPS * PADDED)
+            total = dot(d_out, load_tile(pointwise, stored, real, channel, CHANNELS), total, PRECISION)
+        if x is not None:
+            values = load_tile(x, pixel, pixel < count, channel, CHANNELS).to(tl.float32)
+            normed, inverse_std = rms_normalise(centre(values, CHANNELS), EPS, CHANNELS)
+            d_weight += tl.sum(total * normed, 0)
+            d_bias += tl.sum(total, 0)
+            total *= load_vector(norm_weight, channel, CHANNELS)
+            total = centre(rms_normalise_grad(total, normed, inverse_std, CHANNELS), CHANNELS)
+            total += load_tile(d_residual, pixel, pixel < count, channel, CHANNELS).to(tl.float32)
+        if d_x is not None:
+            store_tile(total, d_x, pixel, pixel < count, channel, CHANNELS)
+    if d_norm_weight is not None:
+        tl.store(d_norm_weight + tl.program_id(0) * CHANNELS + channel, d_weight, mask=channel < CHANNELS)
+    if d_norm_bias is not None:
+        tl.store(d_norm_bias + tl.program_id(0) * CHANNELS + channel, d_bias, mask=channel < CHANNELS)
+
+
+def dconv_backward(
+    d_result: Tensor, grad: Tensor, x: Tensor, norm: Norm | None, dconv: Dconv, source: Source, needs: Sequence[bool]
+) -> Grads:
+    """The gradients of `x`, the norm's weight and bias, and the two convolutions' weights.
+
+    With a norm there is also a residual around the whole block, whose gradient is `grad`.
+    """
+    batch, channels, height, width = x.shape
+    tile = 16384 // dconv.pointwise.element_size() // dconv.block_c
+    block_o = block(min(tile, dconv.outputs), 32)
+    blocks = cdiv(dconv.outputs, block_o)
+    sweep = dconv.sweep(block(tile, 64), programs_each=blocks)
+    d_hidden = new_map(d_result) if any(needs[:3]) else None
+    d_pointwise = new_sums(x, batch * sweep.programs, dconv.pointwise.numel()) if needs[3] else None
+    d_depthwise = new_sums(x, batch * sweep.programs, dconv.depthwise.numel()) if needs[4] else None
+    launch(
+        dconv_depthwise_bwd_kernel, (batch * sweep.programs * blocks,),
+        d_result, x if norm is None else source.normed, dconv.pointwise, source.tensors[1],
+        d_hidden, d_pointwise, d_depthwise, *sweep.sizes,
+        BLOCK_C=dconv.block_c, BLOCK_O=block_o, num_warps=8, num_stages=1, **sweep.settings,
+    )  # fmt: skip
+    d_convolutions = weight_grad(d_pointwise, dconv.pointwise), weight_grad(d_depthwise, dconv.depthwise)
+    if d_hidden is None:
+        return None, None, None, *d_convolutions
+
+    count, block_p = batch * height * width, block(4096 // dconv.block_c, 128)
+    programs = splits(cdiv(count, block_p), 1)
+    d_x = new_map(x) if needs[0] else None
+    d_norm = [new_sums(x, programs, channels) if need else None for need in needs[1:3]]
+    around = (None, None, None) if norm is None else (x, norm.weight.contiguous(), grad)
+    launch(
+        dconv_pointwise_bwd_kernel, (programs,), d_hidden, dconv.pointwise, *around, d_x, *d_norm, count,
+        BLOCK_C=dconv.block_c, BLOCK_P=block_p, BLOCK_O=block_o, PRECISION=dconv.precision, **dconv.sizes,
+    )  # fmt: skip
+    return d_x, *((None, None) if norm is None else map(weight_grad, d_norm, norm)), *d_convolutions

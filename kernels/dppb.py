@@ -1,0 +1,195 @@
+"""A whole DPPB in two sweeps over x, with MDTA on the token grid between them. docs/kernels.md draws it.
+
+The first sweep normalises, modulates and compresses. The second expands, gates, adds, normalises, modulates, runs the
+FFN, gates and adds. Both evaluate the field in registers. A program takes the same row of every patch down one strip,
+so it needs a sixteenth of `compress` or `expand`, and keeps that on the chip. Where even this slice is too large,
+SCC's own kernels compress and expand through memory.
+
+The field's chunks are (scale, shift, gate) for the attention step, if there is one, then for the FFN step.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights
+from .activations import rms_normalise
+from .ffn import ffn, ffn_settings
+from .field import field, open_row, open_strip, strip_settings, tabulate
+from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, new_sums, precision, splits
+from .scc import Compaction
+from .tiles import dot, load_tile, store_tile
+
+EPS = tl.constexpr(RMS_NORM_EPS)
+
+
+@triton.jit
+def modulate(
+    x: tl.tensor,
+    row: tl.tuple,
+    SCALE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """`scale * RMSNorm(x) + shift`, where `SCALE` is the number of the scale's chunk."""
+    channel = tl.arange(0, x.shape[1])
+    scaled = field(row, SCALE, channel, None, CHANNELS, CHUNKS, PRECISION) * rms_normalise(x, EPS, CHANNELS)[0]
+    return field(row, SCALE + 1, channel, scaled, CHANNELS, CHUNKS, PRECISION)
+
+
+@triton.jit
+def add_attention(
+    x: tl.tensor, update: tl.tensor, row: tl.tuple, CHANNELS: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    return x + field(row, 2, tl.arange(0, x.shape[1]), None, CHANNELS, 6, PRECISION) * update.to(tl.float32)
+
+
+@triton.jit
+def program_rows(
+    token_rows: tl.tensor, width: tl.tensor, steps: tl.tensor, TOKENS: tl.constexpr, PATCH: tl.constexpr
+) -> tl.tuple:
+    """This program's strip, its row within a patch, and its range of token rows, counted through the batch."""
+    strips = tl.cdiv(width, TOKENS)
+    first = tl.program_id(0) // strips // PATCH * steps
+    return tl.program_id(0) % strips, tl.program_id(0) // strips % PATCH, first, tl.minimum(first + steps, token_rows)
+
+
+@triton.jit
+def folded_index(line: tl.tensor, CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr, PATCH: tl.constexpr) -> tl.tuple:
+    """Where the padded pixels of row `line` of a patch lie in the folded patch, and which are not padding."""
+    index = tl.arange(0, PATCH * BLOCK_C)
+    if CHANNELS == BLOCK_C:
+        return line * (PATCH * CHANNELS) + index, index >= 0
+    else:
+        return (line * PATCH + index // BLOCK_C) * CHANNELS + index % BLOCK_C, index % BLOCK_C < CHANNELS
+
+
+@kernel
+def dppb_compress_kernel(
+    x: tl.tensor,  # [B, height * PATCH, width * PATCH, CHANNELS]
+    knots: tl.tensor,
+    compress: tl.tensor,  # [DIM, PATCH * PATCH * CHANNELS], or None to store the modulated map instead
+    out: tl.tensor,  # partial sums [PATCH, tokens, DIM], or like x
+    token_rows: int,  # B * height
+    height: int,
+    width: int,
+    steps: int,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    PATCH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TERMS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    index, line, first, end = program_rows(token_rows, width, steps, TOKENS, PATCH)
+    strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
+    channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
+    if compress is not None:
+        folded, used = folded_index(line, CHANNELS, BLOCK_C, PATCH)
+        pointers = compress + folded[:, None] + lane[None, :] * (PATCH * PATCH * CHANNELS)
+        weights = tl.load(pointers, mask=used[:, None] & (lane < DIM)[None, :], other=0.0)
+    for token_row in tl.range(first, end, num_stages=2):
+        pixel, real, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
+        u = modulate(load_tile(x, pixel, real, channel, CHANNELS).to(tl.float32), row, 0, CHANNELS, 6, PRECISION)
+        if compress is None:
+            store_tile(u, out, pixel, real, channel, CHANNELS)
+        else:
+            part = dot(tl.reshape(u.to(weights.dtype), (TOKENS, PATCH * BLOCK_C)), weights, None, PRECISION)
+            store_tile(part, out, (line.to(tl.int64) * token_rows + token_row) * width + token, token < width, lane, DIM)
+
+
+@kernel
+def dppb_ffn_kernel(
+    x: tl.tensor,
+    knots: tl.tensor,
+    update: tl.tensor,  # the mixed tokens if `expand` is given; else SCC's result, or None for no attention step
+    expand: tl.tensor,  # [PATCH * PATCH * CHANNELS, DIM]
+    expand_bias: tl.tensor,
+    fc1_weight: tl.tensor,
+    fc1_bias: tl.tensor,
+    fc2_weight: tl.tensor,
+    fc2_bias: tl.tensor,
+    out: tl.tensor,
+    token_rows: int,
+    height: int,
+    width: int,
+    steps: int,
+    CHANNELS: tl.constexpr,
+    DIM: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    PATCH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TERMS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    CHUNKS: tl.constexpr = 3 if update is None else 6
+    index, line, first, end = program_rows(token_rows, width, steps, TOKENS, PATCH)
+    strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
+    channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
+    if expand is not None:
+        folded, used = folded_index(line, CHANNELS, BLOCK_C, PATCH)
+        weights = load_tile(expand, folded, used, lane, DIM)
+        bias = tl.load(expand_bias + folded, mask=used, other=0.0).to(tl.float32)[:, None]
+    for token_row in range(first, end):
+        pixel, real, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
+        values = load_tile(x, pixel, real, channel, CHANNELS).to(tl.float32)
+        if expand is not None:
+            mixed = load_tile(update, token_row * width + token, token < width, lane, DIM)
+            expanded = (dot(weights, tl.trans(mixed), None, PRECISION) + bias).to(mixed.dtype)
+            expanded = tl.reshape(tl.trans(expanded), (TOKENS * PATCH, BLOCK_C))
+            values = add_attention(values, expanded, row, CHANNELS, PRECISION)
+        elif update is not None:
+            values = add_attention(values, load_tile(update, pixel, real, channel, CHANNELS), row, CHANNELS, PRECISION)
+        u = modulate(values, row, CHUNKS - 3, CHANNELS, CHUNKS, PRECISION)
+        result = ffn(u, None, (fc1_weight, fc1_bias, fc2_weight, fc2_bias), CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
+        values += field(row, CHUNKS - 1, channel, None, CHANNELS, CHUNKS, PRECISION) * result
+        store_tile(values, out, pixel, real, channel, CHANNELS)
+
+
+def tile_settings(x: Tensor, m: Tensor, elements: int) -> dict[str, Any]:
+    """The constexprs for strips of at most `elements` values a row, and one warp for each 16 pixels."""
+    block_c = block(x.shape[1])
+    tokens = max(2, min(8, elements // (PATCH * block_c)))
+    sizes = {"CHANNELS": x.shape[1], "BLOCK_C": block_c, "PRECISION": precision(m)}
+    return sizes | strip_settings(tokens, PATCH) | {"num_warps": max(4, tokens)}
+
+
+def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ...]:
+    """The result, then what SCC's backward needs. The dots run in the dtype of `m`."""
+    x, out, (batch, _, height, width) = channels_last(x), new_map(x), m.shape
+    knots = tabulate(m, weights.smooth_weight, weights.smooth_bias, PATCH)
+    dim = 1 if weights.attention is None else weights.attention.compress_bias.shape[0]
+    settings = tile_settings(x, m, 16384 // m.element_size()) | {"DIM": dim, "BLOCK_D": block(dim)}
+    programs_a_row = cdiv(width, settings["TOKENS"]) * PATCH
+    steps = max(1, cdiv(batch * height, splits(cdiv(batch * height, 4), programs_a_row // 4)))
+    grid, sizes = (programs_a_row * cdiv(batch * height, steps),), (batch * height, height, width, steps)
+
+    update: Sequence[Tensor | None] = (None, None, None)
+    saved: Sequence[Tensor] = ()
+    if weights.attention is not None:
+        scc = Compaction(x.shape, weights.attention, PATCH)
+        slice_bytes = PATCH * settings["BLOCK_C"] * block(dim) * m.element_size()
+        if slice_bytes <= 32768:
+            partials = new_sums(x, PATCH, scc.tokens, dim)
+            launch(dppb_compress_kernel, grid, x, knots, scc.weights.compress_weight, partials, *sizes, **settings)
+        else:
+            modulated = new_map(m, *x.shape)
+            launch(dppb_compress_kernel, grid, x, knots, None, modulated, *sizes, **settings)
+            partials = scc.compress(modulated)
+            del modulated
+        saved = scc.mix(partials)
+        update = (saved[1], *scc.weights[6:]) if slice_bytes <= 16384 else (scc.expand(saved[1]), None, None)
+    launch(
+        dppb_ffn_kernel, grid, x, knots, *update, *dense(*weights.ffn), out, *sizes,
+        num_stages=2, **ffn_settings(weights.fc1_weight), **settings,
+    )  # fmt: skip
+    return out, *saved

@@ -1,0 +1,181 @@
+"""The modulation field's backward pass, as two gathers with no atomics.
+
+A program that covers one band of one strip sums the gradients of that strip's terms at the band's four knots, and
+writes them to its own slot of `d_knots`. Each token then collects from the slots that it reaches.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .field import (
+    band_programs,
+    between_knots,
+    hat,
+    knot_row,
+    launch_bands,
+    open_row,
+    open_strip,
+    program_band,
+    widest_strip,
+)
+from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
+from .partial_sums import weight_grad
+from .tiles import dot, load_tile, load_vector, store_tile
+
+
+@triton.jit
+def store_knot(
+    d_terms: tl.tensor,
+    d_knots: tl.tensor,
+    knot: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PITCH: tl.constexpr,
+) -> None:
+    term = tl.arange(0, d_terms.shape[0])
+    slot = d_knots + (tl.program_id(0).to(tl.int64) * 4 + knot) * (d_terms.shape[0] * PITCH)
+    store_tile(d_terms, slot, term, term >= 0, channel, CHANNELS, PITCH)
+
+
+@triton.jit
+def add_field_grad(
+    sums: tl.tuple,
+    d_field: tl.tensor,
+    strip: tl.tuple,
+    y: tl.tensor,
+    d_knots: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    PITCH: tl.constexpr,
+    PATCH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """Adds row `y` of a field's gradient to the sums at the inner knots, or stores it if it is an outer knot."""
+    basis, height = strip[0], strip[4]
+    d_terms = dot(tl.trans(basis), d_field.to(basis.dtype), None, PRECISION)
+    _, knot, fraction = between_knots(y, height, PATCH)
+    if knot != 1:
+        store_knot(d_terms, d_knots, knot, channel, CHANNELS, PITCH)
+    return sums[0] + d_terms * tl.where(knot == 1, 1.0 - fraction, 0.0), sums[1] + d_terms * fraction
+
+
+@triton.jit
+def store_field_grad(
+    sums: tl.tuple, d_knots: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr, PITCH: tl.constexpr
+) -> None:
+    store_knot(sums[0], d_knots, 1, channel, CHANNELS, PITCH)
+    store_knot(sums[1], d_knots, 2, channel, CHANNELS, PITCH)
+
+
+@kernel
+def field_knots_bwd_kernel(
+    grad: tl.tensor,  # [B, height * PATCH, width * PATCH, CHANNELS]
+    d_knots: tl.tensor,  # [B, bands, strips, 4, TERMS, CHANNELS]
+    height: int,
+    width: int,
+    CHANNELS: tl.constexpr,
+    PATCH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TERMS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    image, index, first, last = program_band(height, width, TOKENS, PATCH)
+    strip = open_strip(index, height, width, grad.dtype.element_ty, TOKENS, TERMS, PATCH)
+    channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    zeros = tl.zeros((TERMS, BLOCK_C), tl.float32)
+    sums = (zeros, zeros)
+    for y in range(first, last + 1):
+        pixel, real, _row = open_row(d_knots, strip, image, y, PATCH)
+        d_field = load_tile(grad, pixel, real, channel, CHANNELS)
+        sums = add_field_grad(sums, d_field, strip, y, d_knots, channel, CHANNELS, CHANNELS, PATCH, PRECISION)
+    store_field_grad(sums, d_knots, channel, CHANNELS, CHANNELS)
+
+
+@kernel
+def field_tokens_bwd_kernel(
+    d_knots: tl.tensor,  # [B, bands, strips, 4, TERMS, CHANNELS]
+    m: tl.tensor,
+    weight: tl.tensor,
+    d_m: tl.tensor,  # like m, or None
+    d_weight: tl.tensor,  # [programs, CHANNELS, 9], or None
+    d_bias: tl.tensor,  # [programs, CHANNELS], or None
+    tokens: int,
+    height: int,
+    width: int,
+    CHANNELS: tl.constexpr,
+    PATCH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TERMS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """Each token gathers from the ten knots that it reaches, in its own strip and, at a strip's end, in the next."""
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
+    channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    partial = tl.program_id(0).to(tl.int64) * CHANNELS + channel
+    image, row, column = token // width // height, token // width % height, token % width
+    strips = tl.cdiv(width, TOKENS)
+    side = tl.where(column % TOKENS == 0, -1, 1)
+    shared = ((column + side) // TOKENS != column // TOKENS) & (column + side >= 0) & (column + side < width)
+
+    values = load_tile(m, token, token < tokens, channel, CHANNELS).to(tl.float32)
+    d_values = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+    for j in range(3):
+        # The gradients of the products weight[i, j] * m, for i = 0, 1, 2.
+        d_top = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+        d_middle = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+        d_bottom = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+        for step in range(3, 13):
+            band, knot = row - 1 + step // 4, step % 4
+            y = knot_row(band, knot, height, PATCH)
+            inside = (token < tokens) & (band >= 0) & (band <= height)
+            strip = (image.to(tl.int64) * (height + 1) + band) * strips + column // TOKENS
+            term = (strip * 4 + knot) * TERMS + j * (TOKENS + 2) + column % TOKENS + 1
+            d_term = load_tile(d_knots, term, inside, channel, CHANNELS)
+            d_term += load_tile(d_knots, term + side * (4 * TERMS - TOKENS), inside & shared, channel, CHANNELS)
+            d_top += d_term * hat(y - 1, row, height, PATCH)[:, None]
+            d_middle += d_term * hat(y, row, height, PATCH)[:, None]
+            d_bottom += d_term * hat(y + 1, row, height, PATCH)[:, None]
+        d_products = (d_top, d_middle, d_bottom)
+        for i in tl.static_range(3):
+            d_values += d_products[i] * load_vector(weight, channel * 9 + i * 3 + j, CHANNELS * 9)
+            if d_weight is not None:
+                tl.store(d_weight + partial * 9 + i * 3 + j, tl.sum(d_products[i] * values, 0), mask=channel < CHANNELS)
+        if d_bias is not None:
+            tl.store(d_bias + partial, tl.sum(d_middle, 0), mask=(channel < CHANNELS) & (j == 1))
+    if d_m is not None:
+        store_tile(d_values, d_m, token, token < tokens, channel, CHANNELS)
+
+
+def new_knot_grads(m: Tensor, strip: dict[str, int]) -> Tensor:
+    return new_sums(m, band_programs(m, strip), 4, strip["TERMS"], m.shape[1])
+
+
+def knots_backward(
+    d_knots: Tensor, m: Tensor, weight: Tensor, bias: Tensor, strip: dict[str, int], needs: Sequence[bool]
+) -> Grads:
+    """The gradients of `m`, `weight` and `bias`, from those of the terms at every knot."""
+    batch, channels, height, width = m.shape
+    tokens, block_t, block_c = batch * height * width, 32, block(channels, 32)
+    programs = cdiv(tokens, block_t)
+    d_m = new_map(m) if needs[0] else None
+    d_weight = new_sums(m, programs, channels * 9) if needs[1] else None
+    d_bias = new_sums(m, programs, channels) if needs[2] else None
+    launch(
+        field_tokens_bwd_kernel, (programs, cdiv(channels, block_c)),
+        d_knots, channels_last(m), weight.contiguous(), d_m, d_weight, d_bias, tokens, height, width,
+        CHANNELS=channels, BLOCK_T=block_t, BLOCK_C=block_c, **strip,
+    )  # fmt: skip
+    return d_m, weight_grad(d_weight, weight), weight_grad(d_bias, bias)
+
+
+def field_backward(grad: Tensor, m: Tensor, weight: Tensor, bias: Tensor, patch: int, needs: Sequence[bool]) -> Grads:
+    """The gradients of `m`, `weight` and `bias`."""
+    strip = widest_strip(patch)
+    d_knots = new_knot_grads(m, strip)
+    launch_bands(field_knots_bwd_kernel, m, strip, channels_last(grad), d_knots)
+    return knots_backward(d_knots, m, weight, bias, strip, needs)

@@ -1,0 +1,141 @@
+"""`x + GDFN(LayerNorm(x))`. The gate's two halves are the two groups of a `dconv`; the gated map is never stored."""
+
+from collections.abc import Sequence
+
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.functional import GDFNWeights
+from .activations import gelu
+from .dconv import Dconv, Norm, dconv, open_window, pixels, program_place, slide_window, stepped
+from .dconv_backward import dconv_backward
+from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
+from .partial_sums import weight_grad
+from .tiles import dot, load_tile, store_tile
+
+
+@kernel
+def gdfn_fwd_kernel(
+    x: tl.tensor,  # with the next three, the `Source`
+    filters: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    project: tl.tensor,  # [CHANNELS, GROUP]
+    residual: tl.tensor,
+    out: tl.tensor,
+    height: int,
+    width: int,
+    steps: int,
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    TILE_W: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    ROLLING: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    source, channel = (x, filters, norm_weight, norm_bias), tl.arange(0, BLOCK_C)
+    start = program_place(tl.program_id(0), height, width, steps, BLOCK_P, TILE_W, ROLLING)
+    window = open_window(source, start, CHANNELS, ROLLING, PRECISION)
+    for step in range(steps):
+        place = stepped(start, step, TILE_W, ROLLING)
+        window = slide_window(window, source, place, CHANNELS, ROLLING, PRECISION)
+        total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+        for first in range(0, PADDED, BLOCK_H):
+            within = first + tl.arange(0, BLOCK_H)
+            a = dconv(source, window, place, 0, within, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+            b = dconv(source, window, place, 1, within, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+            weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
+            total = dot(gelu(a, weights.dtype)[0] * b, tl.trans(weights), total, PRECISION)
+        pixel, inside = pixels(place)
+        total += load_tile(residual, pixel, inside, channel, CHANNELS).to(tl.float32)
+        store_tile(total, out, pixel, inside, channel, CHANNELS)
+
+
+@kernel
+def gdfn_gate_bwd_kernel(
+    grad: tl.tensor,
+    hidden: tl.tensor,
+    taps: tl.tensor,
+    project: tl.tensor,
+    d_halves: tl.tensor,  # like hidden, or None
+    d_project: tl.tensor,  # [programs, CHANNELS, GROUP], or None
+    height: int,
+    width: int,
+    steps: int,
+    CHANNELS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    TILE_W: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Back through the projection and the gate, for one block of hidden channels."""
+    BLOCKS: tl.constexpr = (PADDED + BLOCK_H - 1) // BLOCK_H
+    program, channel = tl.program_id(0) // BLOCKS, tl.arange(0, BLOCK_C)
+    within = tl.program_id(0) % BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)
+    start = program_place(program, height, width, steps, BLOCK_P, TILE_W, False)
+    weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
+    d_weights = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
+    for step in range(steps):
+        place = stepped(start, step, TILE_W, False)
+        pixel, inside = pixels(place)
+        a = dconv((hidden, taps), None, place, 0, within, CHANNELS, GROUPS, PADDED, False, PRECISION)
+        b = dconv((hidden, taps), None, place, 1, within, CHANNELS, GROUPS, PADDED, False, PRECISION)
+        gate, slope = gelu(a, weights.dtype)
+        d_out = load_tile(grad, pixel, inside, channel, CHANNELS).to(weights.dtype)
+        d_weights = dot(tl.trans(d_out), (gate * b).to(weights.dtype), d_weights, PRECISION)
+        if d_halves is not None:
+            d_gated = dot(d_out, weights, None, PRECISION)
+            store_tile(d_gated * b * slope, d_halves, pixel, inside, within, PADDED, 2 * PADDED)
+            store_tile(d_gated * gate, d_halves + PADDED, pixel, inside, within, PADDED, 2 * PADDED)
+    if d_project is not None:
+        store_tile(d_weights, d_project, program.to(tl.int64) * CHANNELS + channel, channel < CHANNELS, within, GROUP)
+
+
+def halves_dconv(x: Tensor, weights: GDFNWeights) -> Dconv:
+    return Dconv(x.shape, weights.project_in_weight, weights.dwconv_weight, 2)
+
+
+def gate_tile(halves: Dconv) -> tuple[int, int]:
+    """The pixels and the hidden channels of a tile on the stored route."""
+    most = 16384 // halves.pointwise.element_size() // halves.block_c
+    return block(most, 64), block(most, 32)
+
+
+def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
+    x, halves = channels_last(x), halves_dconv(x, weights)
+    source, out = halves.source(x, norm), new_map(x)
+    block_p, block_h = (128, 16) if source.rolling else gate_tile(halves)
+    sweep = halves.sweep(block_p, rolling=source.rolling)
+    launch(
+        gdfn_fwd_kernel, (x.shape[0] * sweep.programs,),
+        *source.tensors, weights.project_out_weight.contiguous(), x, out, *sweep.sizes,
+        BLOCK_H=block_h, BLOCK_C=halves.block_c, ROLLING=source.rolling,
+        num_warps=8 if source.rolling else 4, num_stages=2, **sweep.settings,
+    )  # fmt: skip
+    return out
+
+
+def gdfn_backward(grad: Tensor, x: Tensor, norm: Norm, weights: GDFNWeights, needs: Sequence[bool]) -> Grads:
+    """The gradients of `x`, the norm's two parameters and the three weights."""
+    grad, x, halves = channels_last(grad), channels_last(x), halves_dconv(x, weights)
+    source, project = halves.stored(x, *norm, keep=True), weights.project_out_weight.contiguous()
+    block_p, block_h = gate_tile(halves)
+    blocks = cdiv(halves.sizes["PADDED"], block_h)
+    sweep = halves.sweep(block_p, programs_each=blocks)
+    d_halves = halves.new_map(halves.outputs) if any(needs[:5]) else None
+    d_project = new_sums(x, x.shape[0] * sweep.programs, project.numel()) if needs[5] else None
+    launch(
+        gdfn_gate_bwd_kernel, (x.shape[0] * sweep.programs * blocks,),
+        grad, *source.tensors[:2], project, d_halves, d_project, *sweep.sizes,
+        BLOCK_H=block_h, BLOCK_C=halves.block_c, num_stages=2, **sweep.settings,
+    )  # fmt: skip
+    before = (None,) * 5 if d_halves is None else dconv_backward(d_halves, grad, x, norm, halves, source, needs[:5])
+    return *before, weight_grad(d_project, project)

@@ -1,0 +1,86 @@
+"""The model between its blocks, with linear steps folded into the weights of its dense convolutions.
+
+Every fold is exact, and is redone on each call, so that it cannot go stale. Maps stay channels-last, and the folded
+weights are made channels-last too.
+"""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from . import reference
+from .portable import channels_last, pointwise
+from .reference.layers import weight_and_bias
+from .reference.model import SCALES, Up, resize
+
+
+def prompts(projection: nn.Conv2d, tokens: Tensor, grids: list[tuple[int, int]]) -> list[Tensor]:
+    """A 1 x 1 convolution commutes with a resize, so the tokens are projected once."""
+    projected = pointwise(tokens, *weight_and_bias(projection))
+    return [F.silu(projected if projected.shape[2:] == grid else resize(projected, grid)) for grid in grids]
+
+
+def tap_shifts(like: Tensor) -> Tensor:
+    """`[4 * 16, 9]`: where the taps of a 3 x 3 kernel fall in a 4 x 4 one, for each pixel of a 2 x 2 cell."""
+    taps = torch.eye(16, dtype=like.dtype, device=like.device).view(4, 4, 16)
+    return taps.unfold(0, 3, 1).unfold(1, 3, 1).reshape(4 * 16, 9)
+
+
+def down_weight(weight: Tensor, shifts: Tensor) -> Tensor:
+    """A 3 x 3 convolution and `pixel_unshuffle(2)` are a 4 x 4 convolution of stride 2: `[outputs, 4 * 4 * inputs]`."""
+    folded = torch.bmm(shifts.expand(weight.shape[0], -1, -1), weight.flatten(2).mT)
+    return folded.view(4 * weight.shape[0], -1)
+
+
+def down(x: Tensor, weight: Tensor) -> Tensor:
+    return F.conv2d(x, rearrange(weight, "o (h w i) -> o i h w", h=4, w=4), stride=2, padding=1)
+
+
+def stream(scale: reference.Scale, finer: list[Tensor], shifts: Tensor) -> list[Tensor]:
+    """`reference.Scale.stream`. The half of `merge` that reads the finer stream is folded into `down`."""
+    downs = [down_weight(cast(Tensor, layer.weight), shifts) for layer in scale.down]
+    result = [down(finer[0], downs[0]) if downs else finer[0]]
+    for k, block in enumerate(scale.denoise):
+        x = block(result[-1])
+        if downs:
+            own, other = cast(Tensor, scale.merge[k].weight).flatten(1).chunk(2, dim=1)
+            carried = down(finer[k + 1], other @ downs[k + 1]).permute(0, 2, 3, 1)
+            merged = torch.addmm(carried.flatten(0, 2), x.permute(0, 2, 3, 1).flatten(0, 2), own.T)
+            x = merged.view(carried.shape).permute(0, 3, 1, 2)
+        result.append(x)
+    return result
+
+
+def embedding(mrpe: reference.MRPE) -> tuple[Tensor, Tensor]:
+    """The weight and bias of MRPE as one 5 x 5 convolution."""
+    branches = [weight_and_bias(layer) for layer in (mrpe.conv1, mrpe.conv3, mrpe.conv5)]
+    weights, biases = [weight.permute(0, 2, 3, 1) for weight, _ in branches], [bias for _, bias in branches]
+    weights[0], weights[1] = F.pad(weights[0], (0, 0, 2, 2, 2, 2)), F.pad(weights[1], (0, 0, 1, 1, 1, 1))
+    mix, mix_bias = weight_and_bias(mrpe.mix)
+    weight = rearrange(mix.flatten(1) @ torch.cat(weights).flatten(1), "o (h w i) -> o i h w", h=5, w=5)
+    return weight, F.linear(torch.cat(biases)[None], mix.flatten(1), mix_bias)[0]
+
+
+def up(layer: nn.Module, x: Tensor) -> Tensor:
+    """The scale's features at full resolution, as a view `[B, H/4, 2, 2, W/4, 2, 2, C]`.
+
+    Ordering the convolution's outputs by sub-pixel, then by channel, leaves nothing of the shuffle but strides.
+    """
+    factor = 1
+    if isinstance(layer, Up):
+        factor = layer.factor
+        weight = rearrange(layer.weight, "(c p) i h w -> (p c) h w i", p=factor**2)
+        x = F.conv2d(x, weight.permute(0, 3, 1, 2), padding=1)
+    cell = 2 ** (SCALES - 1) // factor
+    x = rearrange(x, "b (p q c) (h y) (w x) -> b h y p w x q c", p=factor, q=factor, y=cell, x=cell)
+    return x.reshape(x.shape[0], x.shape[1], 2, 2, x.shape[4], 2, 2, x.shape[7])
+
+
+def shuffle_together(features: list[Tensor]) -> Tensor:
+    """Concatenates the results of `up`, and empties the list so that they are freed."""
+    together = torch.cat(features, dim=-1)
+    features.clear()
+    return channels_last(together.flatten(4, 6).flatten(1, 3).permute(0, 3, 1, 2))

@@ -1,0 +1,68 @@
+"""A whole DINO-prompted pixel block."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import portable
+from ..reference import functional
+from ..reference.functional import PATCH, DPPBWeights, SCCWeights
+from .checks import check_dppb, check_map
+from .dispatch import use_triton
+from .field import modulation_field
+from .modulate import gated_residual, rms_norm_modulate
+from .registry import Grads, Op, Tensors, autocast, autocast_matrices, residual_stream
+from .scc import scc_attention, scc_gap
+
+MAX_CHANNELS = 256
+
+
+def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
+    """A DPPB on `x`, `[B, C, 16h, 16w]`, from its modulation on the token grid, `m`, `[B, 6C, h, w]`."""
+    weights = DPPBWeights(*weights)
+    check_map("x", x)
+    check_dppb(x, m, weights)
+    smooth = [w for w in weights[:2] if isinstance(w, Tensor)]
+    fits = x.shape[1] <= MAX_CHANNELS and (weights.attention is None or scc_gap(weights.attention) is None)
+    if smooth and fits and use_triton("dppb", x):
+        flat = autocast_matrices([*smooth, *weights.ffn, *(weights.attention or ())])
+        return DPPB.call([residual_stream(x), autocast(m), *flat], [])[0]
+
+    # Step by step, each on its own op's backend.
+    if smooth:
+        field = modulation_field(m, smooth[0], smooth[1])
+    else:
+        field = F.interpolate(portable.channels_last(m), scale_factor=PATCH, mode="nearest").to(m.dtype)
+    chunks = field.split(x.shape[1], dim=1)
+    if weights.attention is not None:
+        x = gated_residual(x, chunks[2], scc_attention(rms_norm_modulate(x, chunks[0], chunks[1]), weights.attention))
+    return gated_residual(x, chunks[-1], functional.ffn(rms_norm_modulate(x, chunks[-3], chunks[-2]), *weights.ffn))
+
+
+def bundle(flat: Tensors) -> DPPBWeights:
+    return DPPBWeights._make([*flat[:6], SCCWeights(*flat[6:14]) if len(flat) > 6 else None])
+
+
+class DPPB(Op, name="dppb"):
+    maps = 2
+
+    @staticmethod
+    def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
+        from ..kernels.dppb import dppb_forward
+
+        return dppb_forward(inputs[0], inputs[1], bundle(inputs[2:]))
+
+    @staticmethod
+    def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:
+        from ..kernels.scc import new_saved
+
+        attention = bundle(inputs[2:]).attention
+        return [*Op.fake(inputs, options), *(() if attention is None else new_saved(inputs[0], attention, PATCH))]
+
+    @staticmethod
+    def backward(grad: Tensor, saved: Tensors, options: Sequence[Any], needs: Sequence[bool]) -> Grads:
+        from ..kernels.dppb_backward import dppb_backward
+
+        return dppb_backward(grad, saved[0], saved[1], bundle(saved[2:]), saved[len(needs) :], needs)
