@@ -20,9 +20,10 @@ from torch import Tensor
 from ..reference.functional import LAYER_NORM_EPS
 from .activations import centre, rms_normalise
 from .launch import block, cdiv, dense, kernel, launch, new_map, new_sums, precision, splits
-from .tiles import dot, load_tile, load_vector, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 EPS = tl.constexpr(LAYER_NORM_EPS)
+SLACK = tl.constexpr(128)  # the most by which a tile overhangs its group
 
 
 @triton.jit
@@ -35,62 +36,70 @@ def program_place(
     TILE_W: tl.constexpr,
     ROLLING: tl.constexpr,
 ) -> tl.tuple:
-    """A program covers `steps` tiles of one image. A *place* is (image, rows, columns, height, width) of a tile."""
+    """A program covers `steps` tiles of one image, and this is the first.
+
+    A *place* is (image, top, left, the lanes' rows and columns from there, height, width).
+    """
     across, down = tl.cdiv(width, TILE_W), tl.cdiv(height, BLOCK_P // TILE_W * steps)
     lane = tl.arange(0, BLOCK_P)
-    row = program // across % down * (BLOCK_P // TILE_W * steps) + lane // TILE_W * (steps if ROLLING else 1)
-    return (program // across // down).to(tl.int64), row, program % across * TILE_W + lane % TILE_W, height, width
+    top, left = program // across % down * (BLOCK_P // TILE_W * steps), program % across * TILE_W
+    row = lane // TILE_W * (steps if ROLLING else 1)
+    return (program // across // down).to(tl.int64), top, left, row, lane % TILE_W, height, width
 
 
 @triton.jit
 def moved(place: tl.tuple, down: tl.tensor, right: tl.tensor) -> tl.tuple:
-    return place[0], place[1] + down, place[2] + right, place[3], place[4]
+    return place[0], place[1] + down, place[2] + right, place[3], place[4], place[5], place[6]
 
 
 @triton.jit
 def stepped(place: tl.tuple, step: tl.tensor, TILE_W: tl.constexpr, ROLLING: tl.constexpr) -> tl.tuple:
-    return moved(place, step * (1 if ROLLING else place[1].shape[0] // TILE_W), 0)
+    return moved(place, step * (1 if ROLLING else place[3].shape[0] // TILE_W), 0)
 
 
 @triton.jit
 def pixels(place: tl.tuple) -> tl.tuple:
-    """The pixels' indices in a map, and which of them are inside the image."""
-    image, row, column, height, width = place
-    return (image * height + row) * width + column, (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    """The place as `load_pixels` takes it."""
+    image, top, left, row, column, height, width = place
+    # Unsigned, one comparison covers both edges.
+    inside = ((top + row).to(tl.uint32) < height.to(tl.uint32)) & ((left + column).to(tl.uint32) < width.to(tl.uint32))
+    return (image * height + top) * width + left, row * width + column, inside
 
 
 @triton.jit
 def layer_norm(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
     channel = tl.arange(0, x.shape[1])
-    normed = rms_normalise(centre(x.to(tl.float32), CHANNELS), EPS, CHANNELS)[0]
+    if x.dtype != tl.float32 and CHANNELS <= 64:
+        # A matrix of small integers centres exactly, and leaves the tile in the layout that the next dot needs.
+        real = (channel < CHANNELS)[None, :]
+        centring = tl.where(real, tl.where(channel[:, None] == channel[None, :], CHANNELS - 1.0, -1.0), 0.0)
+        normed = rms_normalise(tl.dot(x, centring.to(x.dtype)), EPS * CHANNELS * CHANNELS, CHANNELS)[0]
+    else:
+        normed = rms_normalise(centre(x.to(tl.float32), CHANNELS), EPS, CHANNELS)[0]
     return normed * load_vector(weight, channel, CHANNELS) + load_vector(bias, channel, CHANNELS)
 
 
 @triton.jit
-def window_row(source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr, PRECISION: tl.constexpr) -> tl.tuple:
+def window_row(source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr) -> tl.tuple:
     """The normalised pixels to the left of, at and to the right of `place`. The zero padding comes after the norm."""
     x, folded, norm_weight, norm_bias = source
-    channel = tl.arange(0, 16 if CHANNELS <= 16 else 32)
+    channel = tl.arange(0, 16 if CHANNELS <= 16 else 32 if CHANNELS <= 32 else 64)
     row = ()
     for right in tl.static_range(-1, 2):
-        pixel, inside = pixels(moved(place, 0, right))
-        values = load_tile(x, pixel, inside, channel, CHANNELS)
-        if values.dtype != tl.float32:
-            # Exact, and it hands the tile over in the tensor cores' layout, where the window can stay in registers.
-            values = dot(values, (channel[:, None] == channel[None, :]).to(values.dtype), None, PRECISION)
-        normed = tl.where(inside[:, None], layer_norm(values, norm_weight, norm_bias, CHANNELS), 0.0)
-        row = row + (normed.to(folded.dtype.element_ty),)  # noqa: RUF005
+        at = pixels(moved(place, 0, right))
+        normed = layer_norm(load_pixels(x, at, channel, CHANNELS), norm_weight, norm_bias, CHANNELS)
+        row += ((normed * at[2].to(tl.float32)[:, None]).to(folded.dtype.element_ty),)
     return row
 
 
 @triton.jit
 def open_window(
-    source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr, ROLLING: tl.constexpr, PRECISION: tl.constexpr
+    source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr, ROLLING: tl.constexpr
 ) -> tl.tuple:
     """The window of the row above `place`, but for its top row, which the first `slide_window` drops."""
     if ROLLING:
-        above = window_row(source, moved(place, -1, 0), CHANNELS, PRECISION)
-        return above + above + window_row(source, place, CHANNELS, PRECISION)
+        above = window_row(source, moved(place, -1, 0), CHANNELS)
+        return above + above + window_row(source, place, CHANNELS)
     else:
         return (place[0],)  # a placeholder that a loop can carry
 
@@ -102,12 +111,25 @@ def slide_window(
     place: tl.tuple,
     CHANNELS: tl.constexpr,
     ROLLING: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> tl.tuple:
     if ROLLING:
-        return window[3:] + window_row(source, moved(place, 1, 0), CHANNELS, PRECISION)
+        return window[3:] + window_row(source, moved(place, 1, 0), CHANNELS)
     else:
         return window
+
+
+@triton.jit
+def folded_dots(
+    folded: tl.tensor, window: tl.tuple, output: tl.tensor, used: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """The window times rows of the folded weight. Eight taps go side by side: each dot costs a wait and a load."""
+    BLOCK_C: tl.constexpr = window[0].shape[1]
+    first = side_by_side(side_by_side(window[0], window[1]), side_by_side(window[2], window[3]))
+    second = side_by_side(side_by_side(window[4], window[5]), side_by_side(window[6], window[7]))
+    eight = load_tile(folded, output, used, tl.arange(0, 8 * BLOCK_C), 9 * BLOCK_C)
+    ninth = load_tile(folded, output, used, tl.arange(8 * BLOCK_C, 9 * BLOCK_C), 9 * BLOCK_C)
+    total = dot(side_by_side(first, second), tl.trans(eight), None, PRECISION)
+    return dot(window[8], tl.trans(ninth), total, PRECISION)
 
 
 @triton.jit
@@ -117,29 +139,51 @@ def dconv(
     place: tl.tuple,
     group: tl.tensor,
     within: tl.tensor,
-    CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     PADDED: tl.constexpr,
     ROLLING: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """The channels `within` one group of the result, at `place`, in fp32."""
-    OUTPUTS: tl.constexpr = GROUPS * PADDED
-    total = tl.zeros((place[1].shape[0], within.shape[0]), tl.float32)
     if ROLLING:
-        channel = tl.arange(0, window[0].shape[1])
-        for tap in tl.static_range(9):
-            folded = source[1] + (tap * OUTPUTS + group * PADDED) * CHANNELS
-            weights = load_tile(folded, within, within < PADDED, channel, CHANNELS)
-            total = dot(window[tap], tl.trans(weights), total, PRECISION)
+        return folded_dots(source[1], window, group * PADDED + within, within < PADDED, PRECISION)
     else:
+        OUTPUTS: tl.constexpr = GROUPS * PADDED
         hidden, taps = source[0] + group * PADDED, source[1] + group * PADDED
+        total = tl.zeros((place[3].shape[0], within.shape[0]), tl.float32)
         for i in range(3):
             for j in tl.static_range(3):
-                pixel, inside = pixels(moved(place, i - 1, j - 1))
-                values = load_tile(hidden, pixel, inside, within, PADDED, OUTPUTS).to(tl.float32)
-                total += values * load_vector(taps + (i * 3 + j) * OUTPUTS, within, PADDED)
-    return total
+                values = load_pixels(hidden, pixels(moved(place, i - 1, j - 1)), within, PADDED, OUTPUTS)
+                total += values.to(tl.float32) * tl.load(taps + (i * 3 + j) * OUTPUTS + within)[None, :]
+        return total
+
+
+@triton.jit
+def dconv_pair(
+    source: tl.tuple,
+    window: tl.tuple,
+    place: tl.tuple,
+    group: tl.tensor,
+    other: tl.tensor,
+    first: tl.tensor,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROLLING: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """`dconv` of `BLOCK` channels from `first` on, in two groups. Rolling, they share their dots."""
+    if ROLLING:
+        lane = tl.arange(0, 2 * BLOCK)
+        within = first + lane % BLOCK
+        output = tl.where(lane < BLOCK, group, other) * PADDED + within
+        return halves(folded_dots(source[1], window, output, within < PADDED, PRECISION))
+    else:
+        within = first + tl.arange(0, BLOCK)
+        return (
+            dconv(source, window, place, group, within, GROUPS, PADDED, ROLLING, PRECISION),
+            dconv(source, window, place, other, within, GROUPS, PADDED, ROLLING, PRECISION),
+        )
 
 
 @triton.jit
@@ -152,7 +196,7 @@ def unpadded(output: tl.tensor, GROUPS: tl.constexpr, GROUP: tl.constexpr, PADDE
 def dconv_fold_kernel(
     pointwise: tl.tensor,  # [GROUPS * GROUP, CHANNELS]
     depthwise: tl.tensor,  # [GROUPS * GROUP, 9]
-    folded: tl.tensor,  # [9, GROUPS * PADDED, CHANNELS]
+    folded: tl.tensor,  # [GROUPS * PADDED, 9, BLOCK_C]
     CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -163,7 +207,7 @@ def dconv_fold_kernel(
     stored, real = unpadded(output, GROUPS, GROUP, PADDED)
     factor = tl.load(depthwise + stored * 9 + tap, mask=real, other=0.0).to(tl.float32)
     product = load_tile(pointwise, stored, real, channel, CHANNELS).to(tl.float32) * factor[:, None]
-    store_tile(product, folded, tap * (GROUPS * PADDED) + output, output >= 0, channel, CHANNELS)
+    store_tile(product, folded, output * 9 + tap, output >= 0, channel, BLOCK_C)
 
 
 @kernel
@@ -174,7 +218,7 @@ def dconv_pointwise_kernel(
     pointwise: tl.tensor,
     depthwise: tl.tensor,
     hidden: tl.tensor,  # [count, GROUPS * PADDED]
-    taps: tl.tensor,  # [9, GROUPS * PADDED]: `depthwise` in fp32, laid out for vector loads
+    taps: tl.tensor,  # [9, GROUPS * PADDED] and `SLACK` zeros: `depthwise` in fp32, for vector loads with no mask
     normed: tl.tensor,  # [count, CHANNELS]: the 1 x 1 convolution's input, or None
     count: int,
     PARTS: tl.constexpr,
@@ -189,12 +233,12 @@ def dconv_pointwise_kernel(
 ) -> None:
     OUTPUTS: tl.constexpr = GROUPS * PADDED
     pixel, channel = tl.program_id(0).to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_C)
-    values = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for part in range(PARTS):
-        values += load_tile(x, tl.cast(part, tl.int64) * count + pixel, pixel < count, channel, CHANNELS).to(tl.float32)
+    values = load_tile(x, pixel, pixel < count, channel, CHANNELS)
     if norm_weight is not None:
         values = layer_norm(values, norm_weight, bias, CHANNELS)
     elif bias is not None:
+        for part in range(1, PARTS):
+            values += load_tile(x, tl.cast(part, tl.int64) * count + pixel, pixel < count, channel, CHANNELS)
         values += load_vector(bias, channel, CHANNELS)
     values = values.to(hidden.dtype.element_ty)
     if normed is not None:
@@ -205,11 +249,11 @@ def dconv_pointwise_kernel(
         weights = tl.trans(load_tile(pointwise, stored, real, channel, CHANNELS))
         store_tile(dot(values, weights, None, PRECISION), hidden, pixel, pixel < count, output, OUTPUTS)
     if tl.program_id(0) == 0:
-        for first in range(0, 9 * OUTPUTS, 512):
+        for first in range(0, 9 * OUTPUTS + SLACK, 512):
             index = first + tl.arange(0, 512)
             source, there = unpadded(index % OUTPUTS, GROUPS, GROUP, PADDED)
             tap = tl.load(depthwise + source * 9 + index // OUTPUTS, mask=there & (index < 9 * OUTPUTS), other=0.0)
-            tl.store(taps + index, tap, mask=index < 9 * OUTPUTS)
+            tl.store(taps + index, tap, mask=index < 9 * OUTPUTS + SLACK)
 
 
 class Norm(NamedTuple):
@@ -228,7 +272,7 @@ class Source:
 
 def rolls(x: Tensor, pointwise: Tensor) -> bool:
     """Nine tiles of a wider or fp32 map do not fit in registers."""
-    return x.shape[1] <= 32 and pointwise.element_size() == 2
+    return x.shape[1] <= int(__import__('os').environ.get('R',32)) and pointwise.element_size() == 2
 
 
 class Dconv:
@@ -249,7 +293,7 @@ class Dconv:
         """The faster route for a forward pass."""
         if not rolls(x, self.pointwise):
             return self.stored(x, *norm)
-        folded = self.pointwise.new_empty(9, self.outputs, self.shape[1])  # made on every call, so it is never stale
+        folded = self.pointwise.new_empty(self.outputs, 9, self.block_c)  # made on every call, so it is never stale
         launch(
             dconv_fold_kernel, (self.outputs // 8, 9), self.pointwise, self.depthwise, folded,
             BLOCK_C=self.block_c, **self.sizes,
@@ -261,7 +305,7 @@ class Dconv:
     ) -> Source:
         """The stored route. `x` may be `parts` partial sums, and `keep` also stores the 1 x 1 convolution's input."""
         batch, channels, height, width = self.shape
-        hidden, taps = self.new_map(self.outputs), new_sums(x, 9, self.outputs)
+        hidden, taps = self.new_map(self.outputs), new_sums(x, 9 * self.outputs + SLACK.value)
         normed = self.new_map(channels) if keep else None
         weight, bias = (None if vector is None else vector.contiguous() for vector in (weight, bias))
         count, tile = batch * height * width, 16384 // self.pointwise.element_size() // self.block_c

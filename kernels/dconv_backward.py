@@ -9,14 +9,14 @@ from .activations import centre, rms_normalise, rms_normalise_grad
 from .dconv import EPS, Dconv, Norm, Source, moved, pixels, program_place, stepped, unpadded
 from .launch import Grads, block, cdiv, kernel, launch, new_map, new_sums, splits
 from .partial_sums import weight_grad
-from .tiles import dot, load_tile, load_vector, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 
 @kernel
 def dconv_depthwise_bwd_kernel(
     grad: tl.tensor,  # [B, height, width, GROUPS * PADDED]
     normed: tl.tensor,  # [B, height, width, CHANNELS]
-    pointwise: tl.tensor,
+    hidden: tl.tensor,  # like grad
     taps: tl.tensor,
     d_hidden: tl.tensor,  # like grad, or None
     d_pointwise: tl.tensor,  # [programs, GROUPS * GROUP, CHANNELS], or None
@@ -41,25 +41,24 @@ def dconv_depthwise_bwd_kernel(
     start = program_place(program, height, width, steps, BLOCK_P, TILE_W, False)
     output, channel = tl.program_id(0) % BLOCKS * BLOCK_O + tl.arange(0, BLOCK_O), tl.arange(0, BLOCK_C)
     stored, real = unpadded(output, GROUPS, GROUP, PADDED)
-    weights = tl.trans(load_tile(pointwise, stored, real, channel, CHANNELS))
     d_weights = tl.zeros((BLOCK_O, BLOCK_C), tl.float32)
     zeros = tl.zeros((BLOCK_P, BLOCK_O), tl.float32)
     d_taps = (zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros)
     for step in range(steps):
         place = stepped(start, step, TILE_W, False)
-        pixel, inside = pixels(place)
-        values = load_tile(normed, pixel, inside, channel, CHANNELS)
-        hidden = dot(values, weights, None, PRECISION)  # cheaper than reading it
-        total, updated = zeros, ()
-        for tap in tl.static_range(9):
-            reader, reads = pixels(moved(place, 1 - tap // 3, 1 - tap % 3))
-            d_out = load_tile(grad, reader, reads, output, OUTPUTS).to(tl.float32)
-            total += d_out * load_vector(taps + tap * OUTPUTS, output, OUTPUTS)
-            updated = updated + (d_taps[tap] + d_out * hidden,)  # noqa: RUF005
-        d_taps = updated
+        at = pixels(place)
+        values = load_pixels(normed, at, channel, CHANNELS)
+        centres = load_pixels(hidden, at, output, OUTPUTS).to(tl.float32)
+        total = zeros
+        for i in range(3):  # unrolled here, Triton would redo all nine taps in the layout of the dot below
+            d_taps, d_row = d_taps[3:], d_taps[:3]
+            for j in tl.static_range(3):
+                d_out = load_pixels(grad, pixels(moved(place, 1 - i, 1 - j)), output, OUTPUTS).to(tl.float32)
+                total += d_out * tl.load(taps + (i * 3 + j) * OUTPUTS + output)[None, :]
+                d_taps += (d_row[j] + d_out * centres,)
         d_weights = dot(tl.trans(total.to(values.dtype)), values, d_weights, PRECISION)
         if d_hidden is not None:
-            store_tile(total, d_hidden, pixel, inside, output, OUTPUTS)
+            store_pixels(total, d_hidden, at, output, OUTPUTS)
     partial = program.to(tl.int64) * (GROUPS * GROUP) + stored
     if d_pointwise is not None:
         store_tile(d_weights, d_pointwise, partial, real, channel, CHANNELS)
@@ -133,7 +132,7 @@ def dconv_backward(
     d_depthwise = new_sums(x, batch * sweep.programs, dconv.depthwise.numel()) if needs[4] else None
     launch(
         dconv_depthwise_bwd_kernel, (batch * sweep.programs * blocks,),
-        d_result, x if norm is None else source.normed, dconv.pointwise, source.tensors[1],
+        d_result, x if norm is None else source.normed, *source.tensors[:2],
         d_hidden, d_pointwise, d_depthwise, *sweep.sizes,
         BLOCK_C=dconv.block_c, BLOCK_O=block_o, num_warps=8, num_stages=1, **sweep.settings,
     )  # fmt: skip

@@ -5,7 +5,8 @@ FFN, gates and adds. Both evaluate the field in registers. A program takes the s
 so it needs a sixteenth of `compress` or `expand`, and keeps that on the chip. Where even this slice is too large,
 SCC's own kernels compress and expand through memory.
 
-The field's chunks are (scale, shift, gate) for the attention step, if there is one, then for the FFN step.
+The field's chunks are (scale, shift, gate) for the attention step, if there is one, then for the FFN step. A kernel
+gets the knots from the first chunk that it reads: for the FFN step, that is the attention's gate.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from .ffn import ffn, ffn_settings
 from .field import field, open_row, open_strip, strip_settings, tabulate
 from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, new_sums, precision, splits
 from .scc import Compaction
-from .tiles import dot, load_tile, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 EPS = tl.constexpr(RMS_NORM_EPS)
 
@@ -45,7 +46,7 @@ def modulate(
 def add_attention(
     x: tl.tensor, update: tl.tensor, row: tl.tuple, CHANNELS: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    return x + field(row, 2, tl.arange(0, x.shape[1]), None, CHANNELS, 6, PRECISION) * update.to(tl.float32)
+    return x + field(row, 0, tl.arange(0, x.shape[1]), None, CHANNELS, 6, PRECISION) * update.to(tl.float32)
 
 
 @triton.jit
@@ -95,13 +96,13 @@ def dppb_compress_kernel(
         pointers = compress + folded[:, None] + lane[None, :] * (PATCH * PATCH * CHANNELS)
         weights = tl.load(pointers, mask=used[:, None] & (lane < DIM)[None, :], other=0.0)
     for token_row in tl.range(first, end, num_stages=2):
-        pixel, real, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
-        u = modulate(load_tile(x, pixel, real, channel, CHANNELS).to(tl.float32), row, 0, CHANNELS, 6, PRECISION)
+        at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
+        u = modulate(load_pixels(x, at, channel, CHANNELS).to(tl.float32), row, 0, CHANNELS, 6, PRECISION)
         if compress is None:
-            store_tile(u, out, pixel, real, channel, CHANNELS)
+            store_pixels(u, out, at, channel, CHANNELS)
         else:
             part = dot(tl.reshape(u.to(weights.dtype), (TOKENS, PATCH * BLOCK_C)), weights, None, PRECISION)
-            store_tile(part, out, (line.to(tl.int64) * token_rows + token_row) * width + token, token < width, lane, DIM)
+            store_pixels(part, out, ((line.to(tl.int64) * token_rows + token_row) * width, token, token < width), lane, DIM)
 
 
 @kernel
@@ -132,6 +133,7 @@ def dppb_ffn_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     CHUNKS: tl.constexpr = 3 if update is None else 6
+    SCALE: tl.constexpr = 0 if update is None else 1
     index, line, first, end = program_rows(token_rows, width, steps, TOKENS, PATCH)
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
@@ -140,19 +142,19 @@ def dppb_ffn_kernel(
         weights = load_tile(expand, folded, used, lane, DIM)
         bias = tl.load(expand_bias + folded, mask=used, other=0.0).to(tl.float32)[:, None]
     for token_row in range(first, end):
-        pixel, real, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
-        values = load_tile(x, pixel, real, channel, CHANNELS).to(tl.float32)
+        at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
+        values = load_pixels(x, at, channel, CHANNELS).to(tl.float32)
         if expand is not None:
-            mixed = load_tile(update, token_row * width + token, token < width, lane, DIM)
+            mixed = load_pixels(update, (tl.cast(token_row, tl.int64) * width, token, token < width), lane, DIM)
             expanded = (dot(weights, tl.trans(mixed), None, PRECISION) + bias).to(mixed.dtype)
             expanded = tl.reshape(tl.trans(expanded), (TOKENS * PATCH, BLOCK_C))
             values = add_attention(values, expanded, row, CHANNELS, PRECISION)
         elif update is not None:
-            values = add_attention(values, load_tile(update, pixel, real, channel, CHANNELS), row, CHANNELS, PRECISION)
-        u = modulate(values, row, CHUNKS - 3, CHANNELS, CHUNKS, PRECISION)
+            values = add_attention(values, load_pixels(update, at, channel, CHANNELS), row, CHANNELS, PRECISION)
+        u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
         result = ffn(u, None, (fc1_weight, fc1_bias, fc2_weight, fc2_bias), CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
-        values += field(row, CHUNKS - 1, channel, None, CHANNELS, CHUNKS, PRECISION) * result
-        store_tile(values, out, pixel, real, channel, CHANNELS)
+        values += field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION) * result
+        store_pixels(values, out, at, channel, CHANNELS)
 
 
 def tile_settings(x: Tensor, m: Tensor, elements: int) -> dict[str, Any]:
@@ -177,13 +179,14 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
     saved: Sequence[Tensor] = ()
     if weights.attention is not None:
         scc = Compaction(x.shape, weights.attention, PATCH)
+        early, knots = knots.tensor_split([2 * x.shape[1]], dim=-1)
         slice_bytes = PATCH * settings["BLOCK_C"] * block(dim) * m.element_size()
         if slice_bytes <= 32768:
             partials = new_sums(x, PATCH, scc.tokens, dim)
-            launch(dppb_compress_kernel, grid, x, knots, scc.weights.compress_weight, partials, *sizes, **settings)
+            launch(dppb_compress_kernel, grid, x, early, scc.weights.compress_weight, partials, *sizes, **settings)
         else:
             modulated = new_map(m, *x.shape)
-            launch(dppb_compress_kernel, grid, x, knots, None, modulated, *sizes, **settings)
+            launch(dppb_compress_kernel, grid, x, early, None, modulated, *sizes, **settings)
             partials = scc.compress(modulated)
             del modulated
         saved = scc.mix(partials)

@@ -16,18 +16,17 @@ from .activations import rms_normalise, rms_normalise_grad
 from .dppb import EPS, add_attention, modulate, tile_settings
 from .ffn import ffn, ffn_settings, ffn_weight_grads
 from .field import band_programs, field, open_row, open_strip, program_band, tabulate
-from .field_backward import add_field_grad, knots_backward, new_knot_grads, store_field_grad
+from .field_backward import add_field_grad, knots_backward, knot_slot, new_knot_grads, store_knot
 from .launch import Grads, channels_last, dense, kernel, launch, new_map
 from .scc import Compaction
-from .tiles import load_tile, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 
 @triton.jit
 def step_input(
     x: tl.tensor,
     update: tl.tensor,
-    pixel: tl.tensor,
-    real: tl.tensor,
+    at: tl.tuple,
     row: tl.tuple,
     CHANNELS: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -35,9 +34,9 @@ def step_input(
 ) -> tl.tensor:
     """`x`, after the attention step if SCC's result `update` is given."""
     channel = tl.arange(0, BLOCK_C)
-    values = load_tile(x, pixel, real, channel, CHANNELS).to(tl.float32)
+    values = load_pixels(x, at, channel, CHANNELS).to(tl.float32)
     if update is not None:
-        values = add_attention(values, load_tile(update, pixel, real, channel, CHANNELS), row, CHANNELS, PRECISION)
+        values = add_attention(values, load_pixels(update, at, channel, CHANNELS), row, CHANNELS, PRECISION)
     return values
 
 
@@ -66,17 +65,18 @@ def dppb_ffn_bwd_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     """The FFN's share of `dppb_step_bwd_kernel`, for widths at which the two together would spill."""
+    SCALE: tl.constexpr = 0 if update is None else 1
     strips, channel = tl.cdiv(width, TOKENS), tl.arange(0, BLOCK_C)
     strip = open_strip(tl.program_id(0) % strips, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     line = tl.program_id(0) // strips
-    pixel, real, row = open_row(knots, strip, line // (height * PATCH), line % (height * PATCH), PATCH)
-    values = step_input(x, update, pixel, real, row, CHANNELS, BLOCK_C, PRECISION)
-    u = modulate(values, row, CHUNKS - 3, CHANNELS, CHUNKS, PRECISION)
-    gate = field(row, CHUNKS - 1, channel, None, CHANNELS, CHUNKS, PRECISION)
-    d_value = (load_tile(grad, pixel, real, channel, CHANNELS).to(tl.float32) * gate).to(knots.dtype.element_ty)
+    at, row = open_row(knots, strip, line // (height * PATCH), line % (height * PATCH), PATCH)
+    values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
+    u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
+    gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
+    d_value = (load_pixels(grad, at, channel, CHANNELS).to(tl.float32) * gate).to(knots.dtype.element_ty)
     value, d_u = ffn(u, d_value, (fc1_weight, fc1_bias, fc2_weight, fc2_bias), CHANNELS, HIDDEN, BLOCK_H, PRECISION)
-    store_tile(value, result, pixel, real, channel, CHANNELS)
-    store_tile(d_u, d_modulated, pixel, real, channel, CHANNELS)
+    store_pixels(value, result, at, channel, CHANNELS)
+    store_pixels(d_u, d_modulated, at, channel, CHANNELS)
 
 
 @kernel
@@ -98,7 +98,6 @@ def dppb_step_bwd_kernel(
     d_update: tl.tensor,
     height: int,
     width: int,
-    SCALE: tl.constexpr,
     CHANNELS: tl.constexpr,
     CHUNKS: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -109,46 +108,46 @@ def dppb_step_bwd_kernel(
     BLOCK_H: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    PITCH: tl.constexpr = CHUNKS * CHANNELS
+    SCALE: tl.constexpr = 0 if update is None else 1
     image, index, first, last = program_band(height, width, TOKENS, PATCH)
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
-    channel, zeros = tl.arange(0, BLOCK_C), tl.zeros((TERMS, BLOCK_C), tl.float32)
-    sums = ((zeros, zeros), (zeros, zeros), (zeros, zeros))
+    channel, column = tl.arange(0, BLOCK_C), tl.arange(0, 4 * BLOCK_C)  # scale, shift, gate and padding, side by side
+    d_low, d_high = tl.zeros((TERMS, 4 * BLOCK_C), tl.float32), tl.zeros((TERMS, 4 * BLOCK_C), tl.float32)
+    if d_knots is not None:
+        used = (column < 3 * BLOCK_C) & (column % BLOCK_C < CHANNELS)
+        slot = knot_slot(d_knots, column // BLOCK_C * CHANNELS + column % BLOCK_C, used, TERMS, CHUNKS * CHANNELS)
     for y in range(first, last + 1):
-        pixel, real, row = open_row(knots, strip, image, y, PATCH)
-        values = step_input(x, update, pixel, real, row, CHANNELS, BLOCK_C, PRECISION)
-        u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
-        d_out = load_tile(grad, pixel, real, channel, CHANNELS).to(tl.float32)
+        at, row = open_row(knots, strip, image, y, PATCH)
+        values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
+        u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION).to(knots.dtype.element_ty)
+        d_out = load_pixels(grad, at, channel, CHANNELS).to(tl.float32)
         d_value = (d_out * field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)).to(knots.dtype.element_ty)
         if modulated is not None:
-            store_tile(u, modulated, pixel, real, channel, CHANNELS)
+            store_pixels(u, modulated, at, channel, CHANNELS)
         if d_result is not None:
-            store_tile(d_value, d_result, pixel, real, channel, CHANNELS)
+            store_pixels(d_value, d_result, at, channel, CHANNELS)
         if fc1_weight is not None:
             weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias)
             value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
         else:
-            value = load_tile(result, pixel, real, channel, CHANNELS).to(tl.float32)
-            d_u = load_tile(d_modulated, pixel, real, channel, CHANNELS).to(tl.float32)
+            value = load_pixels(result, at, channel, CHANNELS).to(tl.float32)
+            d_u = load_pixels(d_modulated, at, channel, CHANNELS).to(tl.float32)
 
         normed, inverse_rms = rms_normalise(values, EPS, CHANNELS)
         if d_knots is not None:
-            d_fields, updated = (d_u * normed, d_u, d_out * value), ()
-            for k in tl.static_range(3):
-                chunk = d_knots + (SCALE + k) * CHANNELS
-                total = add_field_grad(sums[k], d_fields[k], strip, y, chunk, channel, CHANNELS, PITCH, PATCH, PRECISION)
-                updated = updated + (total,)  # noqa: RUF005
-            sums = updated
+            d_scale, d_shift, d_gate = (d_u * normed).to(u.dtype), d_u.to(u.dtype), (d_out * value).to(u.dtype)
+            d_field = side_by_side(side_by_side(d_scale, d_shift), side_by_side(d_gate, d_gate))
+            d_low, d_high = add_field_grad(d_low, d_high, d_field, strip, y, slot, PATCH, PRECISION)
         d_normed = d_u * field(row, SCALE, channel, None, CHANNELS, CHUNKS, PRECISION)
         d_values = d_out + rms_normalise_grad(d_normed, normed, inverse_rms, CHANNELS)
         if d_x is not None:
-            store_tile(d_values, d_x, pixel, real, channel, CHANNELS)
+            store_pixels(d_values, d_x, at, channel, CHANNELS)
         if d_update is not None:
-            d_gated = d_values * field(row, 2, channel, None, CHANNELS, CHUNKS, PRECISION)
-            store_tile(d_gated, d_update, pixel, real, channel, CHANNELS)
+            d_gated = d_values * field(row, 0, channel, None, CHANNELS, CHUNKS, PRECISION)
+            store_pixels(d_gated, d_update, at, channel, CHANNELS)
     if d_knots is not None:
-        for k in tl.static_range(3):
-            store_field_grad(sums[k], d_knots + (SCALE + k) * CHANNELS, channel, CHANNELS, PITCH)
+        store_knot(d_low, slot, 1)
+        store_knot(d_high, slot, 2)
 
 
 def dppb_backward(
@@ -161,17 +160,20 @@ def dppb_backward(
     batch, _, height, width = m.shape
     chunks = m.shape[1] // x.shape[1]
     common = {"CHUNKS": chunks, "num_stages": 2, **ffn_settings(weights.fc1_weight)}
-    settings = tile_settings(x, m, 4096)
+    settings = tile_settings(x, m, 4096) if x.shape[1] <= 32 else tile_settings(x, m, 0) | {'num_warps': 4 if x.shape[1] <= 64 else 8}
     strip = {name: settings[name] for name in ("PATCH", "TOKENS", "TERMS")}
     d_knots = new_knot_grads(m, strip) if any(need_field) else None
 
     def new(needed: bool, like: Tensor = m) -> Tensor | None:
         return new_map(like, *x.shape) if needed else None
 
-    def step(scale: int, grad: Tensor, *tensors: Tensor | None) -> None:
-        grid = (band_programs(m, strip),)
-        launch(dppb_step_bwd_kernel, grid, grad, x, knots, *tensors, height, width, SCALE=scale, **settings, **common)
+    def chunks_of(table: Tensor | None, first: int, end: int) -> Tensor | None:
+        return None if table is None else table[..., first * x.shape[1] : end * x.shape[1]]
 
+    def step(grad: Tensor, *tensors: Tensor | None) -> None:
+        launch(dppb_step_bwd_kernel, (band_programs(m, strip),), grad, x, *tensors, height, width, **settings, **common)
+
+    late = chunks_of(knots, max(0, chunks - 4), chunks)
     scc = None if weights.attention is None else Compaction(x.shape, weights.attention, PATCH)
     update = None if scc is None else scc.expand(saved[1])
     branch: Sequence[Tensor | None] = (*layers, None, None)
@@ -180,12 +182,12 @@ def dppb_backward(
         wide = tile_settings(x, m, 16384 // m.element_size())
         launch(
             dppb_ffn_bwd_kernel, (batch * height * PATCH * -(-width // wide["TOKENS"]),),
-            grad, x, knots, update, *layers, *branch[4:], height, width, **wide, **common,
+            grad, x, late, update, *layers, *branch[4:], height, width, **wide, **common,
         )  # fmt: skip
     through_attention = scc is not None and (need_x or any(need_field) or any(need_scc[:2]))
     d_x, d_update = new(need_x or through_attention, x), new(through_attention or any(need_scc))
     modulated, d_result = new(any(need_ffn)), new(any(need_ffn))
-    step(chunks - 3, grad, update, *branch, d_x, d_knots, modulated, d_result, d_update)
+    step(grad, late, update, *branch, d_x, chunks_of(d_knots, chunks - 3, chunks), modulated, d_result, d_update)
     d_ffn: Grads = (None,) * 4
     if modulated is not None and d_result is not None:
         d_ffn = ffn_weight_grads(modulated, d_result, layers, need_ffn)
@@ -198,7 +200,7 @@ def dppb_backward(
         if d_tokens is not None and d_x is not None:
             grad, d_x = d_x, new(need_x, x)
             branch = (None, None, None, None, update, scc.input_grad(d_tokens))
-            step(0, grad, None, *branch, d_x, d_knots, modulated, None, None)
+            step(grad, chunks_of(knots, 0, 3), None, *branch, d_x, chunks_of(d_knots, 0, 3), modulated, None, None)
         d_scc = (*scc.compress_grads(modulated, d_tokens, need_scc[:2]), *d_rest)
     d_field: Grads = (None,) * 3
     if d_knots is not None:

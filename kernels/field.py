@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, precision
-from .tiles import dot, load_tile, load_vector, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 
 @triton.jit
@@ -72,14 +72,14 @@ def open_strip(
 
 @triton.jit
 def open_row(knots: tl.tensor, strip: tl.tuple, image: tl.tensor, y: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
-    """One pixel row of a strip: its pixels' indices in a map, which of them exist, and what `field` needs."""
+    """One pixel row of a strip: its pixels in a map, and what `field` needs."""
     basis, column, term, used, height, width = strip
     band, knot, fraction = between_knots(y, height, PATCH)
     image = tl.cast(image, tl.int64)
-    low = ((image * (height + 1) + band) * 4 + knot) * (3 * width) + term
+    low = ((image * (height + 1) + band) * 4 + knot) * (3 * width)
     high = low + tl.where(knot == 1, 3 * width, 0)
-    pixel = (image * height * PATCH + y) * width * PATCH + column
-    return pixel, column < width * PATCH, (knots, basis, low, high, used, fraction)
+    at = ((image * height * PATCH + y) * width * PATCH, column, column < width * PATCH)
+    return at, (knots, basis, (low, term, used), (high, term, used), fraction)
 
 
 @triton.jit
@@ -92,10 +92,10 @@ def field(
     CHUNKS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`total` (or None) plus one of the field's `CHUNKS` chunks of `CHANNELS` channels, along a row."""
-    knots, basis, low, high, used, fraction = row
-    low = load_tile(knots + chunk * CHANNELS, low, used, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
-    high = load_tile(knots + chunk * CHANNELS, high, used, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
+    """`total` (or None) plus a chunk of `CHANNELS` channels of the field, along a row. The table has `CHUNKS`."""
+    knots, basis, low, high, fraction = row
+    low = load_pixels(knots + chunk * CHANNELS, low, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
+    high = load_pixels(knots + chunk * CHANNELS, high, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
     return dot(basis, (low + (high - low) * fraction).to(basis.dtype), total, PRECISION)
 
 
@@ -162,8 +162,8 @@ def field_fwd_kernel(
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     for y in range(first, last + 1):
-        pixel, real, row = open_row(knots, strip, image, y, PATCH)
-        store_tile(field(row, 0, channel, None, CHANNELS, 1, PRECISION), out, pixel, real, channel, CHANNELS)
+        at, row = open_row(knots, strip, image, y, PATCH)
+        store_pixels(field(row, 0, channel, None, CHANNELS, 1, PRECISION), out, at, channel, CHANNELS)
 
 
 def strip_settings(tokens: int, patch: int) -> dict[str, int]:

@@ -23,51 +23,38 @@ from .field import (
 )
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import weight_grad
-from .tiles import dot, load_tile, load_vector, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 
 @triton.jit
-def store_knot(
-    d_terms: tl.tensor,
-    d_knots: tl.tensor,
-    knot: tl.tensor,
-    channel: tl.tensor,
-    CHANNELS: tl.constexpr,
-    PITCH: tl.constexpr,
-) -> None:
-    term = tl.arange(0, d_terms.shape[0])
-    slot = d_knots + (tl.program_id(0).to(tl.int64) * 4 + knot) * (d_terms.shape[0] * PITCH)
-    store_tile(d_terms, slot, term, term >= 0, channel, CHANNELS, PITCH)
+def knot_slot(d_knots: tl.tensor, column: tl.tensor, used: tl.tensor, TERMS: tl.constexpr, PITCH: tl.constexpr) -> tl.tuple:
+    """Where this program writes `column` of `d_knots`, which is `[B, bands, strips, 4, TERMS, PITCH]`."""
+    offsets = tl.arange(0, TERMS)[:, None] * PITCH + column[None, :]
+    return d_knots + tl.program_id(0).to(tl.int64) * (4 * TERMS * PITCH), offsets, used[None, :], TERMS * PITCH
+
+
+@triton.jit
+def store_knot(d_terms: tl.tensor, slot: tl.tuple, knot: tl.tensor) -> None:
+    tl.store(slot[0] + knot * slot[3] + slot[1], d_terms, mask=slot[2])
 
 
 @triton.jit
 def add_field_grad(
-    sums: tl.tuple,
+    d_low: tl.tensor,
+    d_high: tl.tensor,
     d_field: tl.tensor,
     strip: tl.tuple,
     y: tl.tensor,
-    d_knots: tl.tensor,
-    channel: tl.tensor,
-    CHANNELS: tl.constexpr,
-    PITCH: tl.constexpr,
+    slot: tl.tuple,
     PATCH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """Adds row `y` of a field's gradient to the sums at the inner knots, or stores it if it is an outer knot."""
-    basis, height = strip[0], strip[4]
-    d_terms = dot(tl.trans(basis), d_field.to(basis.dtype), None, PRECISION)
-    _, knot, fraction = between_knots(y, height, PATCH)
+    """Adds row `y` of a field's gradient to the sums at knots 1 and 2, or stores it if it is knot 0 or 3."""
+    d_terms = dot(tl.trans(strip[0]), d_field, None, PRECISION)
+    _, knot, fraction = between_knots(y, strip[4], PATCH)
     if knot != 1:
-        store_knot(d_terms, d_knots, knot, channel, CHANNELS, PITCH)
-    return sums[0] + d_terms * tl.where(knot == 1, 1.0 - fraction, 0.0), sums[1] + d_terms * fraction
-
-
-@triton.jit
-def store_field_grad(
-    sums: tl.tuple, d_knots: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr, PITCH: tl.constexpr
-) -> None:
-    store_knot(sums[0], d_knots, 1, channel, CHANNELS, PITCH)
-    store_knot(sums[1], d_knots, 2, channel, CHANNELS, PITCH)
+        store_knot(d_terms, slot, knot)
+    return d_low + d_terms * tl.where(knot == 1, 1.0 - fraction, 0.0), d_high + d_terms * fraction
 
 
 @kernel
@@ -86,13 +73,13 @@ def field_knots_bwd_kernel(
     image, index, first, last = program_band(height, width, TOKENS, PATCH)
     strip = open_strip(index, height, width, grad.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    zeros = tl.zeros((TERMS, BLOCK_C), tl.float32)
-    sums = (zeros, zeros)
+    slot = knot_slot(d_knots, channel, channel < CHANNELS, TERMS, CHANNELS)
+    d_low, d_high = tl.zeros((TERMS, BLOCK_C), tl.float32), tl.zeros((TERMS, BLOCK_C), tl.float32)
     for y in range(first, last + 1):
-        pixel, real, _row = open_row(d_knots, strip, image, y, PATCH)
-        d_field = load_tile(grad, pixel, real, channel, CHANNELS)
-        sums = add_field_grad(sums, d_field, strip, y, d_knots, channel, CHANNELS, CHANNELS, PATCH, PRECISION)
-    store_field_grad(sums, d_knots, channel, CHANNELS, CHANNELS)
+        d_field = load_pixels(grad, open_row(d_knots, strip, image, y, PATCH)[0], channel, CHANNELS)
+        d_low, d_high = add_field_grad(d_low, d_high, d_field, strip, y, slot, PATCH, PRECISION)
+    store_knot(d_low, slot, 1)
+    store_knot(d_high, slot, 2)
 
 
 @kernel

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..reference.functional import GDFNWeights
 from .activations import gelu
-from .dconv import Dconv, Norm, dconv, open_window, pixels, program_place, slide_window, stepped
+from .dconv import Dconv, Norm, dconv, dconv_pair, open_window, pixels, program_place, slide_window, stepped
 from .dconv_backward import dconv_backward
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import weight_grad
-from .tiles import dot, load_tile, store_tile
+from .tiles import dot, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 
 @kernel
@@ -39,20 +39,19 @@ def gdfn_fwd_kernel(
 ) -> None:
     source, channel = (x, filters, norm_weight, norm_bias), tl.arange(0, BLOCK_C)
     start = program_place(tl.program_id(0), height, width, steps, BLOCK_P, TILE_W, ROLLING)
-    window = open_window(source, start, CHANNELS, ROLLING, PRECISION)
+    window = open_window(source, start, CHANNELS, ROLLING)
     for step in range(steps):
         place = stepped(start, step, TILE_W, ROLLING)
-        window = slide_window(window, source, place, CHANNELS, ROLLING, PRECISION)
+        window = slide_window(window, source, place, CHANNELS, ROLLING)
         total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
         for first in range(0, PADDED, BLOCK_H):
             within = first + tl.arange(0, BLOCK_H)
-            a = dconv(source, window, place, 0, within, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
-            b = dconv(source, window, place, 1, within, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+            a, b = dconv_pair(source, window, place, 0, 1, first, BLOCK_H, GROUPS, PADDED, ROLLING, PRECISION)
             weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
             total = dot(gelu(a, weights.dtype)[0] * b, tl.trans(weights), total, PRECISION)
-        pixel, inside = pixels(place)
-        total += load_tile(residual, pixel, inside, channel, CHANNELS).to(tl.float32)
-        store_tile(total, out, pixel, inside, channel, CHANNELS)
+        at = pixels(place)
+        total += load_pixels(residual, at, channel, CHANNELS).to(tl.float32)
+        store_pixels(total, out, at, channel, CHANNELS)
 
 
 @kernel
@@ -85,16 +84,16 @@ def gdfn_gate_bwd_kernel(
     d_weights = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     for step in range(steps):
         place = stepped(start, step, TILE_W, False)
-        pixel, inside = pixels(place)
-        a = dconv((hidden, taps), None, place, 0, within, CHANNELS, GROUPS, PADDED, False, PRECISION)
-        b = dconv((hidden, taps), None, place, 1, within, CHANNELS, GROUPS, PADDED, False, PRECISION)
+        at = pixels(place)
+        a = dconv((hidden, taps), None, place, 0, within, GROUPS, PADDED, False, PRECISION)
+        b = dconv((hidden, taps), None, place, 1, within, GROUPS, PADDED, False, PRECISION)
         gate, slope = gelu(a, weights.dtype)
-        d_out = load_tile(grad, pixel, inside, channel, CHANNELS).to(weights.dtype)
+        d_out = load_pixels(grad, at, channel, CHANNELS).to(weights.dtype)
         d_weights = dot(tl.trans(d_out), (gate * b).to(weights.dtype), d_weights, PRECISION)
         if d_halves is not None:
             d_gated = dot(d_out, weights, None, PRECISION)
-            store_tile(d_gated * b * slope, d_halves, pixel, inside, within, PADDED, 2 * PADDED)
-            store_tile(d_gated * gate, d_halves + PADDED, pixel, inside, within, PADDED, 2 * PADDED)
+            store_pixels(d_gated * b * slope, d_halves, at, within, PADDED, 2 * PADDED)
+            store_pixels(d_gated * gate, d_halves + PADDED, at, within, PADDED, 2 * PADDED)
     if d_project is not None:
         store_tile(d_weights, d_project, program.to(tl.int64) * CHANNELS + channel, channel < CHANNELS, within, GROUP)
 
@@ -106,7 +105,7 @@ def halves_dconv(x: Tensor, weights: GDFNWeights) -> Dconv:
 def gate_tile(halves: Dconv) -> tuple[int, int]:
     """The pixels and the hidden channels of a tile on the stored route."""
     most = 16384 // halves.pointwise.element_size() // halves.block_c
-    return block(most, 64), block(most, 32)
+    return block(most, 128), block(most, 32)
 
 
 def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:

@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import L2_NORM_EPS, MDTAWeights
-from .dconv import Dconv, Norm, Source, dconv, open_window, pixels, program_place, slide_window, stepped
+from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, pixels, program_place, slide_window, stepped
 from .launch import block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import sum_partials
-from .tiles import dot, load_tile, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 EPS = tl.constexpr(L2_NORM_EPS)
 
@@ -71,16 +71,15 @@ def mdta_gram_kernel(
     program, head, lane = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
     source = (x, filters, norm_weight, norm_bias)
     start = program_place(program, height, width, steps, BLOCK_P, TILE_W, ROLLING)
-    window = open_window(source, start, CHANNELS, ROLLING, PRECISION)
+    window = open_window(source, start, CHANNELS, ROLLING)
     gram = tl.zeros((BLOCK_H, BLOCK_H), tl.float32)
     q_squares = tl.zeros((BLOCK_H,), tl.float32)
     k_squares = tl.zeros((BLOCK_H,), tl.float32)
     for step in range(steps):
         place = stepped(start, step, TILE_W, ROLLING)
-        window = slide_window(window, source, place, CHANNELS, ROLLING, PRECISION)
-        inside = pixels(place)[1][:, None]
-        q = dconv(source, window, place, head, lane, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
-        k = dconv(source, window, place, HEADS + head, lane, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+        window = slide_window(window, source, place, CHANNELS, ROLLING)
+        inside = pixels(place)[2][:, None]
+        q, k = dconv_pair(source, window, place, head, HEADS + head, 0, BLOCK_H, GROUPS, PADDED, ROLLING, PRECISION)
         q, k = tl.where(inside, q, 0.0), tl.where(inside, k, 0.0)
         q_squares += tl.sum(q * q, 0)
         k_squares += tl.sum(k * k, 0)
@@ -150,21 +149,21 @@ def mdta_apply_kernel(
     channel, lane = tl.program_id(0) % BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_H)
     source = (x, filters, norm_weight, norm_bias)
     start = program_place(tl.program_id(0) // BLOCKS, height, width, steps, BLOCK_P, TILE_W, ROLLING)
-    window = open_window(source, start, CHANNELS, ROLLING, PRECISION)
+    window = open_window(source, start, CHANNELS, ROLLING)
     for step in range(steps):
         place = stepped(start, step, TILE_W, ROLLING)
-        window = slide_window(window, source, place, CHANNELS, ROLLING, PRECISION)
+        window = slide_window(window, source, place, CHANNELS, ROLLING)
         total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
         for head in range(HEADS):
-            v = dconv(source, window, place, 2 * HEADS + head, lane, CHANNELS, GROUPS, PADDED, ROLLING, PRECISION)
+            v = dconv(source, window, place, 2 * HEADS + head, lane, GROUPS, PADDED, ROLLING, PRECISION)
             attention = load_square(summary_of(summary, start[0] * HEADS + head, BLOCK_H)[0], BLOCK_H)
             mixed = dot(v, tl.trans(attention.to(project.dtype.element_ty)), None, PRECISION)
             offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
             total = dot(mixed, tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), total, PRECISION)
-        pixel, inside = pixels(place)
+        at = pixels(place)
         if residual is not None:
-            total += load_tile(residual, pixel, inside, channel, CHANNELS).to(tl.float32)
-        store_tile(total, out, pixel, inside, channel, CHANNELS)
+            total += load_pixels(residual, at, channel, CHANNELS).to(tl.float32)
+        store_pixels(total, out, at, channel, CHANNELS)
 
 
 def qkv_dconv(shape: tuple[int, ...], weights: MDTAWeights) -> Dconv:

@@ -11,7 +11,7 @@ from .dconv_backward import dconv_backward
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_sums
 from .mdta import EPS, head_columns, head_tile, load_square, qkv_dconv, summary_of
 from .partial_sums import sum_partials, weight_grad
-from .tiles import dot, load_tile, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 
 @kernel
@@ -45,9 +45,9 @@ def mdta_apply_bwd_kernel(
     d_product = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     for step in range(steps):
         place = stepped(start, step, TILE_W, False)
-        v = dconv((hidden, taps), None, place, 2 * HEADS + head, lane, CHANNELS, GROUPS, PADDED, False, PRECISION)
-        pixel, inside = pixels(place)
-        d_out = load_tile(grad, pixel, inside, channel, CHANNELS)
+        v = dconv((hidden, taps), None, place, 2 * HEADS + head, lane, GROUPS, PADDED, False, PRECISION)
+        at = pixels(place)
+        d_out = load_pixels(grad, at, channel, CHANNELS)
         d_product = dot(tl.trans(d_out), v.to(hidden.dtype.element_ty), d_product, PRECISION)
 
     image_head = start[0] * HEADS + head
@@ -112,7 +112,7 @@ def mdta_qkv_bwd_kernel(
     DTYPE: tl.constexpr = hidden.dtype.element_ty
     head, lane = tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
     place = program_place(tl.program_id(0) // HEADS, height, width, steps, BLOCK_P, TILE_W, False)
-    pixel, inside = pixels(place)
+    at = pixels(place)
     attentions, cosines, inverse_qs, inverse_ks = summary_of(summary, place[0] * HEADS + head, BLOCK_H)
 
     d_mixed = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
@@ -120,14 +120,14 @@ def mdta_qkv_bwd_kernel(
         channel = first + tl.arange(0, BLOCK_C)
         offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
         weights = tl.load(project + offsets, mask=mask, other=0.0)
-        d_mixed = dot(load_tile(grad, pixel, inside, channel, CHANNELS), weights, d_mixed, PRECISION)
+        d_mixed = dot(load_pixels(grad, at, channel, CHANNELS), weights, d_mixed, PRECISION)
     d_v = dot(d_mixed, load_square(attentions, BLOCK_H).to(DTYPE), None, PRECISION)
-    store_tile(d_v, d_qkv + (2 * HEADS + head) * PADDED, pixel, inside, lane, PADDED, GROUPS * PADDED)
+    store_pixels(d_v, d_qkv + (2 * HEADS + head) * PADDED, at, lane, PADDED, GROUPS * PADDED)
 
     inverse_q, inverse_k = tl.load(inverse_qs + lane), tl.load(inverse_ks + lane)
-    q = dconv((hidden, taps), None, place, head, lane, CHANNELS, GROUPS, PADDED, False, PRECISION)
+    q = dconv((hidden, taps), None, place, head, lane, GROUPS, PADDED, False, PRECISION)
     q = (q * inverse_q[None, :]).to(DTYPE)
-    k = dconv((hidden, taps), None, place, HEADS + head, lane, CHANNELS, GROUPS, PADDED, False, PRECISION)
+    k = dconv((hidden, taps), None, place, HEADS + head, lane, GROUPS, PADDED, False, PRECISION)
     k = (k * inverse_k[None, :]).to(DTYPE)
     d_cosine = load_square(d_cosines + (place[0] * HEADS + head) * (BLOCK_H * BLOCK_H), BLOCK_H)
     along = d_cosine * load_square(cosines, BLOCK_H)
@@ -139,10 +139,10 @@ def mdta_qkv_bwd_kernel(
     d_cosine = (d_cosine * (1.0 / peak)).to(DTYPE)
     d_q = dot(k, tl.trans(d_cosine), None, PRECISION) * peak - q.to(tl.float32) * along_q[None, :]
     d_q *= tl.where(lane < GROUP, inverse_q, 0.0)[None, :]
-    store_tile(d_q, d_qkv + head * PADDED, pixel, inside, lane, PADDED, GROUPS * PADDED)
+    store_pixels(d_q, d_qkv + head * PADDED, at, lane, PADDED, GROUPS * PADDED)
     d_k = dot(q, d_cosine, None, PRECISION) * peak - k.to(tl.float32) * along_k[None, :]
     d_k *= tl.where(lane < GROUP, inverse_k, 0.0)[None, :]
-    store_tile(d_k, d_qkv + (HEADS + head) * PADDED, pixel, inside, lane, PADDED, GROUPS * PADDED)
+    store_pixels(d_k, d_qkv + (HEADS + head) * PADDED, at, lane, PADDED, GROUPS * PADDED)
 
 
 def mdta_backward(

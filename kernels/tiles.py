@@ -34,6 +34,29 @@ def store_tile(
 
 
 @triton.jit
+def load_pixels(
+    base: tl.tensor, pixels: tl.tuple, columns: tl.tensor, COLUMNS: tl.constexpr, PITCH: tl.constexpr = 0
+) -> tl.tensor:
+    """`load_tile` of a map, where `pixels` is (an int64 origin, offsets from it, which of them exist).
+
+    A loop then moves only the scalar origin, and the offsets' 64-bit arithmetic is done once.
+    """
+    return load_tile(base + pixels[0] * (PITCH if PITCH else COLUMNS), pixels[1], pixels[2], columns, COLUMNS, PITCH)
+
+
+@triton.jit
+def store_pixels(
+    tile: tl.tensor,
+    base: tl.tensor,
+    pixels: tl.tuple,
+    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+    PITCH: tl.constexpr = 0,
+) -> None:
+    store_tile(tile, base + pixels[0] * (PITCH if PITCH else COLUMNS), pixels[1], pixels[2], columns, COLUMNS, PITCH)
+
+
+@triton.jit
 def load_vector(base: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Entries of a vector as a row `[1, index]`, in fp32; zero past its end."""
     return tl.load(base + index, mask=index < SIZE, other=0.0).to(tl.float32)[None, :]
@@ -55,3 +78,15 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
             a = round_to_tf32(a)
             b = round_to_tf32(b)
     return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def side_by_side(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Two tiles as one of twice the width. In registers this is only a renaming."""
+    return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tl.tuple:
+    """The inverse of `side_by_side`."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
