@@ -89,6 +89,10 @@ def gated_residual(batch: int, height: int, width: int, channels: int = 32) -> C
     return Case(Op("gated_residual", {}), maps((batch, channels, height, width), "x", "gate", "update"))
 
 
+def bias_gelu(batch: int, height: int, width: int, channels: int = 64) -> Case:
+    return Case(randomise(Op("bias_gelu", {"bias": torch.empty(channels)})), maps((batch, channels, height, width), "x"))
+
+
 def scc_attention(
     batch: int, height: int, width: int, channels: int = 32, attn_dim: int = 16, patch: int = PATCH
 ) -> Case:
@@ -137,7 +141,7 @@ def model_with_encoder(batch: int, height: int, width: int) -> Case:
     return Case(randomise(module), {"image": torch.rand(batch, 3, height, width)}, frozen=("image",))
 
 
-OPS = (modulation_field, rms_norm_modulate, gated_residual, scc_attention, layer_norm_mdta, layer_norm_gdfn, dppb)
+OPS = (modulation_field, rms_norm_modulate, gated_residual, bias_gelu, scc_attention, layer_norm_mdta, layer_norm_gdfn, dppb)
 CASES: dict[str, Callable[..., Case]] = {
     build.__name__: build for build in (*OPS, denoising_block, model, model_with_encoder)
 }

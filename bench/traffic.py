@@ -123,7 +123,7 @@ def recording(nvidia: bool = True, strict: bool = False) -> Iterator[list[Launch
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
         mock.patch.object(dispatch, "device_gap", lambda device: None),
-        mock.patch.object(launch, "has_tf32", lambda device: nvidia),
+        mock.patch.object(launch, "vendor", lambda device: "nvidia" if nvidia else "amd"),
         pixie_fast.backend("triton"),
         recorder,
     ):

@@ -3,14 +3,14 @@
 A kernel gets tiles of its result from `dconv`, by one of two routes:
 
 - **Rolling**, for narrow 16-bit maps. Each lane of a program walks down one column and keeps its normalised 3 x 3
-  window in registers. Both convolutions are folded into nine dots, so nothing is stored.
+  window in registers. The norm's weight and bias and both convolutions are folded into one matrix, so nothing is
+  stored.
 - **Stored**, elsewhere. The folded form's work and weight reads grow as C^2, so one kernel stores the 1 x 1
   convolution's result, and `dconv` runs the depthwise one from there.
 
 The outputs come in groups (a head's q, k or v; GDFN's two halves), each padded with zeros to `PADDED` channels.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
@@ -58,37 +58,41 @@ def stepped(place: tl.tuple, step: tl.tensor, TILE_W: tl.constexpr, ROLLING: tl.
 
 
 @triton.jit
-def pixels(place: tl.tuple) -> tl.tuple:
-    """The place as `load_pixels` takes it."""
-    image, top, left, row, column, height, width = place
-    # Unsigned, one comparison covers both edges.
-    inside = ((top + row).to(tl.uint32) < height.to(tl.uint32)) & ((left + column).to(tl.uint32) < width.to(tl.uint32))
-    return (image * height + top) * width + left, row * width + column, inside
+def is_inside(place: tl.tuple) -> tl.tensor:
+    """Unsigned, one comparison covers both edges."""
+    _, top, left, row, column, height, width = place
+    return ((top + row).to(tl.uint32) < height.to(tl.uint32)) & ((left + column).to(tl.uint32) < width.to(tl.uint32))
 
 
 @triton.jit
-def layer_norm(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+def pixels(place: tl.tuple) -> tl.tuple:
+    """The place as `load_pixels` takes it."""
+    image, top, left, row, column, height, width = place
+    return (image * height + top) * width + left, row * width + column, is_inside(place)
+
+
+@triton.jit
+def standardise(x: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """LayerNorm before its weight and bias, in fp32."""
     channel = tl.arange(0, x.shape[1])
     if x.dtype != tl.float32 and CHANNELS <= 64:
         # A matrix of small integers centres exactly, and leaves the tile in the layout that the next dot needs.
         real = (channel < CHANNELS)[None, :]
         centring = tl.where(real, tl.where(channel[:, None] == channel[None, :], CHANNELS - 1.0, -1.0), 0.0)
-        normed = rms_normalise(tl.dot(x, centring.to(x.dtype)), EPS * CHANNELS * CHANNELS, CHANNELS)[0]
+        return rms_normalise(tl.dot(x, centring.to(x.dtype)), EPS * CHANNELS * CHANNELS, CHANNELS)[0]
     else:
-        normed = rms_normalise(centre(x.to(tl.float32), CHANNELS), EPS, CHANNELS)[0]
-    return normed * load_vector(weight, channel, CHANNELS) + load_vector(bias, channel, CHANNELS)
+        return rms_normalise(centre(x.to(tl.float32), CHANNELS), EPS, CHANNELS)[0]
 
 
 @triton.jit
 def window_row(source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr) -> tl.tuple:
-    """The normalised pixels to the left of, at and to the right of `place`. The zero padding comes after the norm."""
-    x, folded, norm_weight, norm_bias = source
-    channel = tl.arange(0, 16 if CHANNELS <= 16 else 32 if CHANNELS <= 32 else 64)
+    """The standardised pixels to the left of, at and to the right of `place`. Outside the image they are zero."""
+    x, folded = source
+    channel = tl.arange(0, 16 if CHANNELS <= 16 else 32)
     row = ()
     for right in tl.static_range(-1, 2):
-        at = pixels(moved(place, 0, right))
-        normed = layer_norm(load_pixels(x, at, channel, CHANNELS), norm_weight, norm_bias, CHANNELS)
-        row += ((normed * at[2].to(tl.float32)[:, None]).to(folded.dtype.element_ty),)
+        values = load_pixels(x, pixels(moved(place, 0, right)), channel, CHANNELS)
+        row += (standardise(values, CHANNELS).to(folded.dtype.element_ty),)
     return row
 
 
@@ -120,15 +124,21 @@ def slide_window(
 
 @triton.jit
 def folded_dots(
-    folded: tl.tensor, window: tl.tuple, output: tl.tensor, used: tl.tensor, PRECISION: tl.constexpr
+    folded: tl.tensor, window: tl.tuple, place: tl.tuple, output: tl.tensor, used: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    """The window times rows of the folded weight. Eight taps go side by side: each dot costs a wait and a load."""
+    """The window times rows of the folded weight. Taps go four abreast: each dot costs a wait and a load."""
     BLOCK_C: tl.constexpr = window[0].shape[1]
-    first = side_by_side(side_by_side(window[0], window[1]), side_by_side(window[2], window[3]))
-    second = side_by_side(side_by_side(window[4], window[5]), side_by_side(window[6], window[7]))
-    eight = load_tile(folded, output, used, tl.arange(0, 8 * BLOCK_C), 9 * BLOCK_C)
-    ninth = load_tile(folded, output, used, tl.arange(8 * BLOCK_C, 9 * BLOCK_C), 9 * BLOCK_C)
-    total = dot(side_by_side(first, second), tl.trans(eight), None, PRECISION)
+    PITCH: tl.constexpr = 9 * BLOCK_C + 16
+    biases = load_tile(folded, output, used, tl.arange(9 * BLOCK_C, PITCH), PITCH)
+    # The zero padding comes after the norm, so only the taps inside the image carry its bias.
+    tap = tl.arange(0, 16)[None, :]
+    lanes = (place[0], place[1], place[2], place[3][:, None], place[4][:, None], place[5], place[6])
+    total = dot(is_inside(moved(lanes, tap // 3 - 1, tap % 3 - 1)).to(tl.float32), tl.trans(biases), None, PRECISION)
+    for t in tl.static_range(0, 8, 4):
+        four = side_by_side(side_by_side(window[t], window[t + 1]), side_by_side(window[t + 2], window[t + 3]))
+        weights = load_tile(folded, output, used, tl.arange(t * BLOCK_C, (t + 4) * BLOCK_C), PITCH)
+        total = dot(four, tl.trans(weights), total, PRECISION)
+    ninth = load_tile(folded, output, used, tl.arange(8 * BLOCK_C, 9 * BLOCK_C), PITCH)
     return dot(window[8], tl.trans(ninth), total, PRECISION)
 
 
@@ -146,7 +156,7 @@ def dconv(
 ) -> tl.tensor:
     """The channels `within` one group of the result, at `place`, in fp32."""
     if ROLLING:
-        return folded_dots(source[1], window, group * PADDED + within, within < PADDED, PRECISION)
+        return folded_dots(source[1], window, place, group * PADDED + within, within < PADDED, PRECISION)
     else:
         OUTPUTS: tl.constexpr = GROUPS * PADDED
         hidden, taps = source[0] + group * PADDED, source[1] + group * PADDED
@@ -177,7 +187,7 @@ def dconv_pair(
         lane = tl.arange(0, 2 * BLOCK)
         within = first + lane % BLOCK
         output = tl.where(lane < BLOCK, group, other) * PADDED + within
-        return halves(folded_dots(source[1], window, output, within < PADDED, PRECISION))
+        return halves(folded_dots(source[1], window, place, output, within < PADDED, PRECISION))
     else:
         within = first + tl.arange(0, BLOCK)
         return (
@@ -196,7 +206,9 @@ def unpadded(output: tl.tensor, GROUPS: tl.constexpr, GROUP: tl.constexpr, PADDE
 def dconv_fold_kernel(
     pointwise: tl.tensor,  # [GROUPS * GROUP, CHANNELS]
     depthwise: tl.tensor,  # [GROUPS * GROUP, 9]
-    folded: tl.tensor,  # [GROUPS * PADDED, 9, BLOCK_C]
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    folded: tl.tensor,  # [GROUPS * PADDED, 9 * BLOCK_C + 16]: each tap's weights, then each tap's share of the bias
     CHANNELS: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -205,9 +217,12 @@ def dconv_fold_kernel(
 ) -> None:
     output, channel, tap = tl.program_id(0) * 8 + tl.arange(0, 8), tl.arange(0, BLOCK_C), tl.program_id(1)
     stored, real = unpadded(output, GROUPS, GROUP, PADDED)
-    factor = tl.load(depthwise + stored * 9 + tap, mask=real, other=0.0).to(tl.float32)
+    factor = tl.load(depthwise + stored * 9 + tap, mask=real & (tap < 9), other=0.0).to(tl.float32)
     product = load_tile(pointwise, stored, real, channel, CHANNELS).to(tl.float32) * factor[:, None]
-    store_tile(product, folded, output * 9 + tap, output >= 0, channel, BLOCK_C)
+    rows = folded + output * (9 * BLOCK_C + 16)
+    weights = product * load_vector(norm_weight, channel, CHANNELS)
+    tl.store(rows[:, None] + tap * BLOCK_C + channel[None, :], weights, mask=tap < 9)
+    tl.store(rows + 9 * BLOCK_C + tap, tl.sum(product * load_vector(norm_bias, channel, CHANNELS), 1))
 
 
 @kernel
@@ -235,10 +250,11 @@ def dconv_pointwise_kernel(
     pixel, channel = tl.program_id(0).to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_C)
     values = load_tile(x, pixel, pixel < count, channel, CHANNELS)
     if norm_weight is not None:
-        values = layer_norm(values, norm_weight, bias, CHANNELS)
-    elif bias is not None:
+        values = standardise(values, CHANNELS) * load_vector(norm_weight, channel, CHANNELS)
+    if PARTS > 1:
         for part in range(1, PARTS):
             values += load_tile(x, tl.cast(part, tl.int64) * count + pixel, pixel < count, channel, CHANNELS)
+    if bias is not None:
         values += load_vector(bias, channel, CHANNELS)
     values = values.to(hidden.dtype.element_ty)
     if normed is not None:
@@ -261,18 +277,24 @@ class Norm(NamedTuple):
     bias: Tensor
 
 
-@dataclass
-class Source:
-    """What a kernel needs to call `dconv`. `tensors` is (x, folded, *norm) if rolling, and else (hidden, taps, ...)."""
+class Source(NamedTuple):
+    """What a kernel needs to call `dconv`: x and the folded weight if rolling, and else `hidden` and `taps`."""
 
-    tensors: tuple[Tensor | None, ...]
+    values: Tensor
+    filters: Tensor
     rolling: bool = False
     normed: Tensor | None = None
+
+    def part(self, first: int, end: int) -> tuple[Tensor, Tensor]:
+        """The two tensors for the padded outputs from `first` to `end` alone, whose first group is then number 0."""
+        if self.rolling:
+            return self.values, self.filters[first:end]
+        return self.values[:, first:end], self.filters[first:]
 
 
 def rolls(x: Tensor, pointwise: Tensor) -> bool:
     """Nine tiles of a wider or fp32 map do not fit in registers."""
-    return x.shape[1] <= int(__import__('os').environ.get('R',32)) and pointwise.element_size() == 2
+    return x.shape[1] <= 32 and pointwise.element_size() == 2
 
 
 class Dconv:
@@ -293,12 +315,12 @@ class Dconv:
         """The faster route for a forward pass."""
         if not rolls(x, self.pointwise):
             return self.stored(x, *norm)
-        folded = self.pointwise.new_empty(self.outputs, 9, self.block_c)  # made on every call, so it is never stale
+        folded = self.pointwise.new_empty(self.outputs, 9 * self.block_c + 16)  # made on every call: never stale
         launch(
-            dconv_fold_kernel, (self.outputs // 8, 9), self.pointwise, self.depthwise, folded,
+            dconv_fold_kernel, (self.outputs // 8, 16), self.pointwise, self.depthwise, *dense(*norm), folded,
             BLOCK_C=self.block_c, **self.sizes,
         )  # fmt: skip
-        return Source((x, folded, *dense(*norm)), rolling=True)
+        return Source(x, folded, rolling=True)
 
     def stored(
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, parts: int = 1, keep: bool = False
@@ -316,7 +338,7 @@ class Dconv:
             BLOCK_C=self.block_c, BLOCK_P=block_p, BLOCK_O=block(min(tile, self.outputs), 64),
             PRECISION=self.precision, **self.sizes,
         )  # fmt: skip
-        return Source((hidden, taps, None, None), normed=normed)
+        return Source(hidden, taps, normed=normed)
 
     def sweep(self, block_p: int, *, rolling: bool = False, programs_each: int | None = None) -> "Sweep":
         """Tiles of `block_p` pixels. A sweep that sums has `programs_each` programs on each, and runs for longer."""

@@ -18,7 +18,7 @@ def dconv_depthwise_bwd_kernel(
     normed: tl.tensor,  # [B, height, width, CHANNELS]
     hidden: tl.tensor,  # like grad
     taps: tl.tensor,
-    d_hidden: tl.tensor,  # like grad, or None
+    d_hidden: tl.tensor,  # like grad
     d_pointwise: tl.tensor,  # [programs, GROUPS * GROUP, CHANNELS], or None
     d_depthwise: tl.tensor,  # [programs, GROUPS * GROUP, 9], or None
     height: int,
@@ -46,19 +46,18 @@ def dconv_depthwise_bwd_kernel(
     d_taps = (zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros)
     for step in range(steps):
         place = stepped(start, step, TILE_W, False)
-        at = pixels(place)
-        values = load_pixels(normed, at, channel, CHANNELS)
+        at, total = pixels(place), zeros
         centres = load_pixels(hidden, at, output, OUTPUTS).to(tl.float32)
-        total = zeros
-        for i in range(3):  # unrolled here, Triton would redo all nine taps in the layout of the dot below
-            d_taps, d_row = d_taps[3:], d_taps[:3]
-            for j in tl.static_range(3):
-                d_out = load_pixels(grad, pixels(moved(place, 1 - i, 1 - j)), output, OUTPUTS).to(tl.float32)
-                total += d_out * tl.load(taps + (i * 3 + j) * OUTPUTS + output)[None, :]
-                d_taps += (d_row[j] + d_out * centres,)
-        d_weights = dot(tl.trans(total.to(values.dtype)), values, d_weights, PRECISION)
-        if d_hidden is not None:
-            store_pixels(total, d_hidden, at, output, OUTPUTS)
+        for tap in tl.static_range(9):
+            d_out = load_pixels(grad, pixels(moved(place, 1 - tap // 3, 1 - tap % 3)), output, OUTPUTS).to(tl.float32)
+            total += d_out * tl.load(taps + tap * OUTPUTS + output)[None, :]
+            d_taps = d_taps[1:] + (d_taps[0] + d_out * centres,)  # noqa: RUF005
+        store_pixels(total, d_hidden, at, output, OUTPUTS)
+        if d_pointwise is not None:
+            # Read back from cache: given `total` itself, Triton redoes all nine taps in the layout of the dot.
+            tl.debug_barrier()
+            rounded = tl.trans(load_pixels(d_hidden, at, output, OUTPUTS))
+            d_weights = dot(rounded, load_pixels(normed, at, channel, CHANNELS), d_weights, PRECISION)
     partial = program.to(tl.int64) * (GROUPS * GROUP) + stored
     if d_pointwise is not None:
         store_tile(d_weights, d_pointwise, partial, real, channel, CHANNELS)
@@ -126,18 +125,18 @@ def dconv_backward(
     tile = 16384 // dconv.pointwise.element_size() // dconv.block_c
     block_o = block(min(tile, dconv.outputs), 32)
     blocks = cdiv(dconv.outputs, block_o)
-    sweep = dconv.sweep(block(tile, 64), programs_each=blocks)
-    d_hidden = new_map(d_result) if any(needs[:3]) else None
+    sweep = dconv.sweep(block(tile, 64 if channels <= 32 else 32), programs_each=blocks)
+    d_hidden = new_map(d_result)
     d_pointwise = new_sums(x, batch * sweep.programs, dconv.pointwise.numel()) if needs[3] else None
     d_depthwise = new_sums(x, batch * sweep.programs, dconv.depthwise.numel()) if needs[4] else None
     launch(
         dconv_depthwise_bwd_kernel, (batch * sweep.programs * blocks,),
-        d_result, x if norm is None else source.normed, *source.tensors[:2],
+        d_result, x if norm is None else source.normed, *source[:2],
         d_hidden, d_pointwise, d_depthwise, *sweep.sizes,
         BLOCK_C=dconv.block_c, BLOCK_O=block_o, num_warps=8, num_stages=1, **sweep.settings,
     )  # fmt: skip
     d_convolutions = weight_grad(d_pointwise, dconv.pointwise), weight_grad(d_depthwise, dconv.depthwise)
-    if d_hidden is None:
+    if not any(needs[:3]):
         return None, None, None, *d_convolutions
 
     count, block_p = batch * height * width, block(4096 // dconv.block_c, 128)

@@ -140,21 +140,27 @@ def dppb_ffn_kernel(
     if expand is not None:
         folded, used = folded_index(line, CHANNELS, BLOCK_C, PATCH)
         weights = load_tile(expand, folded, used, lane, DIM)
-        bias = tl.load(expand_bias + folded, mask=used, other=0.0).to(tl.float32)[:, None]
-    for token_row in range(first, end):
+    # With no weight to keep, a program takes one row, and holds nothing in registers for the next.
+    for token_row in range(first, first + 1 if expand is None else end):
         at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
         values = load_pixels(x, at, channel, CHANNELS).to(tl.float32)
         if expand is not None:
             mixed = load_pixels(update, (tl.cast(token_row, tl.int64) * width, token, token < width), lane, DIM)
+            bias = tl.load(expand_bias + folded, mask=used, other=0.0).to(tl.float32)[:, None]
             expanded = (dot(weights, tl.trans(mixed), None, PRECISION) + bias).to(mixed.dtype)
             expanded = tl.reshape(tl.trans(expanded), (TOKENS * PATCH, BLOCK_C))
             values = add_attention(values, expanded, row, CHANNELS, PRECISION)
         elif update is not None:
             values = add_attention(values, load_pixels(update, at, channel, CHANNELS), row, CHANNELS, PRECISION)
+        if BLOCK_C > 32:  # wait in the cache, not in registers, while the FFN runs
+            store_pixels(values, out, at, channel, CHANNELS)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
         result = ffn(u, None, (fc1_weight, fc1_bias, fc2_weight, fc2_bias), CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
-        values += field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION) * result
-        store_pixels(values, out, at, channel, CHANNELS)
+        if BLOCK_C > 32:
+            tl.debug_barrier()
+            values = load_pixels(out, at, channel, CHANNELS).to(tl.float32)
+        gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
+        store_pixels(values + gate * result, out, at, channel, CHANNELS)
 
 
 def tile_settings(x: Tensor, m: Tensor, elements: int) -> dict[str, Any]:
@@ -170,7 +176,7 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
     x, out, (batch, _, height, width) = channels_last(x), new_map(x), m.shape
     knots = tabulate(m, weights.smooth_weight, weights.smooth_bias, PATCH)
     dim = 1 if weights.attention is None else weights.attention.compress_bias.shape[0]
-    settings = tile_settings(x, m, 16384 // m.element_size()) | {"DIM": dim, "BLOCK_D": block(dim)}
+    settings = tile_settings(x, m, 16384 if m.element_size() == 2 else 4096) | {"DIM": dim, "BLOCK_D": block(dim)}
     programs_a_row = cdiv(width, settings["TOKENS"]) * PATCH
     steps = max(1, cdiv(batch * height, splits(cdiv(batch * height, 4), programs_a_row // 4)))
     grid, sizes = (programs_a_row * cdiv(batch * height, steps),), (batch * height, height, width, steps)
@@ -180,17 +186,18 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
     if weights.attention is not None:
         scc = Compaction(x.shape, weights.attention, PATCH)
         early, knots = knots.tensor_split([2 * x.shape[1]], dim=-1)
-        slice_bytes = PATCH * settings["BLOCK_C"] * block(dim) * m.element_size()
-        if slice_bytes <= 32768:
+        if PATCH * settings["BLOCK_C"] * block(dim) * m.element_size() <= 32768:  # a weight's slice fits on the chip
             partials = new_sums(x, PATCH, scc.tokens, dim)
             launch(dppb_compress_kernel, grid, x, early, scc.weights.compress_weight, partials, *sizes, **settings)
+            saved = scc.mix(partials)
+            update = (saved[1], *scc.weights[6:])
         else:
-            modulated = new_map(m, *x.shape)
-            launch(dppb_compress_kernel, grid, x, early, None, modulated, *sizes, **settings)
-            partials = scc.compress(modulated)
+            launch(dppb_compress_kernel, grid, x, early, None, modulated := new_map(m, *x.shape), *sizes, **settings)
+            saved = scc.mix(scc.compress(modulated))
             del modulated
-        saved = scc.mix(partials)
-        update = (saved[1], *scc.weights[6:]) if slice_bytes <= 16384 else (scc.expand(saved[1]), None, None)
+            update = (scc.expand(saved[1]), None, None)
+    if update[1] is None:
+        grid, sizes = (programs_a_row * batch * height,), (batch * height, height, width, 1)
     launch(
         dppb_ffn_kernel, grid, x, knots, *update, *dense(*weights.ffn), out, *sizes,
         num_stages=2, **ffn_settings(weights.fc1_weight), **settings,

@@ -16,7 +16,7 @@ from .activations import rms_normalise, rms_normalise_grad
 from .dppb import EPS, add_attention, modulate, tile_settings
 from .ffn import ffn, ffn_settings, ffn_weight_grads
 from .field import band_programs, field, open_row, open_strip, program_band, tabulate
-from .field_backward import add_field_grad, knots_backward, knot_slot, new_knot_grads, store_knot
+from .field_backward import add_field_grad, knots_backward, knot_slot, new_knot_grads, store_sums
 from .launch import Grads, channels_last, dense, kernel, launch, new_map
 from .scc import Compaction
 from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
@@ -72,10 +72,14 @@ def dppb_ffn_bwd_kernel(
     at, row = open_row(knots, strip, line // (height * PATCH), line % (height * PATCH), PATCH)
     values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
     u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
+    weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias)
+    if BLOCK_C > 64:  # one sum at a time
+        store_pixels(ffn(u, None, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0], result, at, channel, CHANNELS)
     gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
     d_value = (load_pixels(grad, at, channel, CHANNELS).to(tl.float32) * gate).to(knots.dtype.element_ty)
-    value, d_u = ffn(u, d_value, (fc1_weight, fc1_bias, fc2_weight, fc2_bias), CHANNELS, HIDDEN, BLOCK_H, PRECISION)
-    store_pixels(value, result, at, channel, CHANNELS)
+    value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
+    if BLOCK_C <= 64:
+        store_pixels(value, result, at, channel, CHANNELS)
     store_pixels(d_u, d_modulated, at, channel, CHANNELS)
 
 
@@ -111,11 +115,15 @@ def dppb_step_bwd_kernel(
     SCALE: tl.constexpr = 0 if update is None else 1
     image, index, first, last = program_band(height, width, TOKENS, PATCH)
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
-    channel, column = tl.arange(0, BLOCK_C), tl.arange(0, 4 * BLOCK_C)  # scale, shift, gate and padding, side by side
-    d_low, d_high = tl.zeros((TERMS, 4 * BLOCK_C), tl.float32), tl.zeros((TERMS, 4 * BLOCK_C), tl.float32)
-    if d_knots is not None:
-        used = (column < 3 * BLOCK_C) & (column % BLOCK_C < CHANNELS)
-        slot = knot_slot(d_knots, column // BLOCK_C * CHANNELS + column % BLOCK_C, used, TERMS, CHUNKS * CHANNELS)
+    channel = tl.arange(0, BLOCK_C)
+    # Narrow chunks are summed side by side, so that the product is large enough for every warp to have its own part.
+    PARTS: tl.constexpr = 1 if BLOCK_C <= 32 else 3
+    column = tl.arange(0, 4 * BLOCK_C if PARTS == 1 else BLOCK_C)
+    used = (column < 3 * BLOCK_C) & (column % BLOCK_C < CHANNELS)
+    zeros, sums, slots = tl.zeros((TERMS, column.shape[0]), tl.float32), (), ()
+    for k in tl.static_range(0 if d_knots is None else PARTS):
+        sums += ((zeros, zeros),)
+        slots += (knot_slot(d_knots, (k + column // BLOCK_C) * CHANNELS + column % BLOCK_C, used, TERMS, CHUNKS * CHANNELS),)
     for y in range(first, last + 1):
         at, row = open_row(knots, strip, image, y, PATCH)
         values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
@@ -135,9 +143,11 @@ def dppb_step_bwd_kernel(
 
         normed, inverse_rms = rms_normalise(values, EPS, CHANNELS)
         if d_knots is not None:
-            d_scale, d_shift, d_gate = (d_u * normed).to(u.dtype), d_u.to(u.dtype), (d_out * value).to(u.dtype)
-            d_field = side_by_side(side_by_side(d_scale, d_shift), side_by_side(d_gate, d_gate))
-            d_low, d_high = add_field_grad(d_low, d_high, d_field, strip, y, slot, PATCH, PRECISION)
+            d_fields = ((d_u * normed).to(u.dtype), d_u.to(u.dtype), (d_out * value).to(u.dtype))
+            if PARTS == 1:
+                d_fields = (side_by_side(side_by_side(d_fields[0], d_fields[1]), side_by_side(d_fields[2], d_fields[2])),)
+            for k in tl.static_range(PARTS):
+                sums = sums[1:] + (add_field_grad(sums[0], d_fields[k], strip, y, slots[k], PATCH, PRECISION),)  # noqa: RUF005
         d_normed = d_u * field(row, SCALE, channel, None, CHANNELS, CHUNKS, PRECISION)
         d_values = d_out + rms_normalise_grad(d_normed, normed, inverse_rms, CHANNELS)
         if d_x is not None:
@@ -145,9 +155,8 @@ def dppb_step_bwd_kernel(
         if d_update is not None:
             d_gated = d_values * field(row, 0, channel, None, CHANNELS, CHUNKS, PRECISION)
             store_pixels(d_gated, d_update, at, channel, CHANNELS)
-    if d_knots is not None:
-        store_knot(d_low, slot, 1)
-        store_knot(d_high, slot, 2)
+    for k in tl.static_range(len(slots)):
+        store_sums(sums[k], slots[k])
 
 
 def dppb_backward(
@@ -179,7 +188,7 @@ def dppb_backward(
     branch: Sequence[Tensor | None] = (*layers, None, None)
     if settings["BLOCK_C"] > 32:
         branch = (None, None, None, None, new(True), new(True))
-        wide = tile_settings(x, m, 16384 // m.element_size())
+        wide = tile_settings(x, m, 16384 if m.element_size() == 2 else 4096)
         launch(
             dppb_ffn_bwd_kernel, (batch * height * PATCH * -(-width // wide["TOKENS"]),),
             grad, x, late, update, *layers, *branch[4:], height, width, **wide, **common,

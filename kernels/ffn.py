@@ -12,7 +12,7 @@ from torch import Tensor
 from .activations import gelu
 from .launch import Grads, block, cdiv, kernel, launch, new_sums, precision, splits
 from .partial_sums import weight_grad
-from .tiles import dot, load_tile, load_vector, store_tile
+from .tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
 
 @triton.jit
@@ -22,13 +22,6 @@ def hidden_block(
     fc1 = load_tile(weights[0], hidden, hidden < HIDDEN, channel, CHANNELS)
     fc2 = load_tile(weights[2], channel, channel < CHANNELS, hidden, HIDDEN)
     return fc1, load_vector(weights[1], hidden, HIDDEN), fc2
-
-
-@triton.jit
-def activate(u: tl.tensor, layers: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
-    """One block of the hidden map, and GELU's derivative there."""
-    fc1, bias, _ = layers
-    return gelu(dot(u, tl.trans(fc1), tl.broadcast_to(bias, (u.shape[0], bias.shape[1])), PRECISION), fc1.dtype)
 
 
 @triton.jit
@@ -44,15 +37,14 @@ def ffn(
     """The FFN of a tile and, unless `d_out` is None, the gradient of `u`."""
     channel = tl.arange(0, u.shape[1])
     u = u.to(weights[0].dtype.element_ty)
-    out = tl.broadcast_to(load_vector(weights[3], channel, CHANNELS), u.shape)
-    d_u = tl.zeros(u.shape, tl.float32)
+    out, d_u = tl.zeros(u.shape, tl.float32), tl.zeros(u.shape, tl.float32)
     for first in range(0, HIDDEN, BLOCK_H):
-        layers = hidden_block(weights, first + tl.arange(0, BLOCK_H), channel, CHANNELS, HIDDEN)
-        active, slope = activate(u, layers, PRECISION)
-        out = dot(active, tl.trans(layers[2]), out, PRECISION)
+        fc1, bias, fc2 = hidden_block(weights, first + tl.arange(0, BLOCK_H), channel, CHANNELS, HIDDEN)
+        active, slope = gelu(dot(u, tl.trans(fc1), tl.broadcast_to(bias, (u.shape[0], BLOCK_H)), PRECISION), u.dtype)
+        out = dot(active, tl.trans(fc2), out, PRECISION)
         if d_out is not None:
-            d_u = dot(dot(d_out, layers[2], None, PRECISION) * slope, layers[0], d_u, PRECISION)
-    return out, d_u
+            d_u = dot(dot(d_out, fc2, None, PRECISION) * slope, fc1, d_u, PRECISION)
+    return out + load_vector(weights[3], channel, CHANNELS), d_u
 
 
 @kernel
@@ -74,27 +66,30 @@ def ffn_weight_bwd_kernel(
     BLOCK_H: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A program keeps one block of hidden channels, and recomputes it for its share of the pixels."""
+    """A program keeps one block of hidden channels, and recomputes it for its share of the pixels.
+
+    The hidden tile is transposed, `[hidden, pixels]`, so that it feeds the sums straight from registers.
+    """
     hidden, channel, split = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_C), tl.program_id(1)
-    layers = hidden_block((fc1_weight, fc1_bias, fc2_weight), hidden, channel, CHANNELS, HIDDEN)
+    fc1, bias, fc2 = hidden_block((fc1_weight, fc1_bias, fc2_weight), hidden, channel, CHANNELS, HIDDEN)
     d_fc1 = tl.zeros((BLOCK_H, BLOCK_C), tl.float32)
     d_fc2 = tl.zeros((BLOCK_H, BLOCK_C), tl.float32)
-    d_hidden_total = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
-    d_out_total = tl.zeros((16, BLOCK_C), tl.float32)
+    d_bias = tl.zeros((BLOCK_H,), tl.float32)
+    d_out_total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for tile in range(split, tl.cdiv(count, BLOCK_P), tl.num_programs(1)):
-        pixel = tl.cast(tile, tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P)
-        values = load_tile(u, pixel, pixel < count, channel, CHANNELS)
-        d_out = load_tile(grad, pixel, pixel < count, channel, CHANNELS)
-        active, slope = activate(values, layers, PRECISION)
-        d_hidden = dot(d_out, layers[2], None, PRECISION) * slope
-        d_fc1 = dot(tl.trans(d_hidden.to(values.dtype)), values, d_fc1, PRECISION)
-        d_fc2 = dot(tl.trans(active.to(values.dtype)), d_out, d_fc2, PRECISION)
-        d_hidden_total += d_hidden
-        d_out_total = dot(tl.full((16, BLOCK_P), 0.0625, tl.float32), d_out, d_out_total, PRECISION)
+        first, pixel = tl.cast(tile, tl.int64) * BLOCK_P, tl.arange(0, BLOCK_P)
+        at = (first, pixel, pixel < count - tile * BLOCK_P)
+        values, d_out = load_pixels(u, at, channel, CHANNELS), load_pixels(grad, at, channel, CHANNELS)
+        active, slope = gelu(dot(fc1, tl.trans(values), None, PRECISION) + tl.trans(bias), values.dtype)
+        d_fc2 = dot(active, d_out, d_fc2, PRECISION)
+        d_hidden = dot(tl.trans(fc2), tl.trans(d_out), None, PRECISION) * slope
+        d_fc1 = dot(d_hidden, values, d_fc1, PRECISION)
+        d_bias += tl.sum(d_hidden, 1)
+        d_out_total += d_out.to(tl.float32)
     if d_fc1_weight is not None:
         store_tile(d_fc1, d_fc1_weight, split * HIDDEN + hidden, hidden < HIDDEN, channel, CHANNELS)
     if d_fc1_bias is not None:
-        tl.store(d_fc1_bias + split * HIDDEN + hidden, tl.sum(d_hidden_total, 0), mask=hidden < HIDDEN)
+        tl.store(d_fc1_bias + split * HIDDEN + hidden, d_bias, mask=hidden < HIDDEN)
     if d_fc2_weight is not None:
         store_tile(tl.trans(d_fc2), d_fc2_weight, split * CHANNELS + channel, channel < CHANNELS, hidden, HIDDEN)
     if d_fc2_bias is not None:
@@ -104,19 +99,20 @@ def ffn_weight_bwd_kernel(
 
 def ffn_settings(fc1_weight: Tensor) -> dict[str, int]:
     hidden, channels = fc1_weight.shape[:2]
-    block_h = block(min(hidden, 8192 // fc1_weight.element_size() // block(channels)), 32)
+    block_h = block(min(hidden, 4096 // fc1_weight.element_size() // block(channels)), 32)
     return {"HIDDEN": hidden, "BLOCK_H": block_h}
 
 
 def ffn_weight_grads(u: Tensor, grad: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]) -> Grads:
     """The gradients of the four weights, from the FFN's input and the gradient of its output."""
-    channels, settings = u.shape[1], ffn_settings(weights[0])
-    count, blocks = u.numel() // channels, cdiv(settings["HIDDEN"], settings["BLOCK_H"])
-    block_p = block(16384 // u.element_size() // block(channels), 64)
+    (hidden, channels), block_c = weights[0].shape[:2], block(u.shape[1])
+    block_p, block_h = block(2048 // block_c, 64), max(64, block_c) if u.element_size() == 2 else 32
+    count, blocks = u.numel() // channels, cdiv(hidden, block_h)
     programs = splits(cdiv(count, 8 * block_p), blocks)
     partials = [new_sums(u, programs, w.numel()) if need else None for w, need in zip(weights, needs, strict=True)]
     launch(
         ffn_weight_bwd_kernel, (blocks, programs), u, grad, *weights[:3], *partials, count,
-        CHANNELS=channels, BLOCK_P=block_p, BLOCK_C=block(channels), PRECISION=precision(u), num_stages=2, **settings,
+        CHANNELS=channels, HIDDEN=hidden, BLOCK_P=block_p, BLOCK_C=block_c, BLOCK_H=block_h, PRECISION=precision(u),
+        num_warps=max(4, block_h // 16),
     )  # fmt: skip
     return tuple(map(weight_grad, partials, weights))

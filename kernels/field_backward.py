@@ -40,8 +40,7 @@ def store_knot(d_terms: tl.tensor, slot: tl.tuple, knot: tl.tensor) -> None:
 
 @triton.jit
 def add_field_grad(
-    d_low: tl.tensor,
-    d_high: tl.tensor,
+    sums: tl.tuple,
     d_field: tl.tensor,
     strip: tl.tuple,
     y: tl.tensor,
@@ -50,11 +49,20 @@ def add_field_grad(
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
     """Adds row `y` of a field's gradient to the sums at knots 1 and 2, or stores it if it is knot 0 or 3."""
-    d_terms = dot(tl.trans(strip[0]), d_field, None, PRECISION)
+    if d_field.shape[0] >= d_field.shape[1]:  # warps share out a product's rows, so make those its longer side
+        d_terms = tl.trans(dot(tl.trans(d_field), strip[0], None, PRECISION))
+    else:
+        d_terms = dot(tl.trans(strip[0]), d_field, None, PRECISION)
     _, knot, fraction = between_knots(y, strip[4], PATCH)
     if knot != 1:
         store_knot(d_terms, slot, knot)
-    return d_low + d_terms * tl.where(knot == 1, 1.0 - fraction, 0.0), d_high + d_terms * fraction
+    return sums[0] + d_terms * tl.where(knot == 1, 1.0 - fraction, 0.0), sums[1] + d_terms * fraction
+
+
+@triton.jit
+def store_sums(sums: tl.tuple, slot: tl.tuple) -> None:
+    store_knot(sums[0], slot, 1)
+    store_knot(sums[1], slot, 2)
 
 
 @kernel
@@ -74,12 +82,11 @@ def field_knots_bwd_kernel(
     strip = open_strip(index, height, width, grad.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     slot = knot_slot(d_knots, channel, channel < CHANNELS, TERMS, CHANNELS)
-    d_low, d_high = tl.zeros((TERMS, BLOCK_C), tl.float32), tl.zeros((TERMS, BLOCK_C), tl.float32)
+    sums = (tl.zeros((TERMS, BLOCK_C), tl.float32), tl.zeros((TERMS, BLOCK_C), tl.float32))
     for y in range(first, last + 1):
         d_field = load_pixels(grad, open_row(d_knots, strip, image, y, PATCH)[0], channel, CHANNELS)
-        d_low, d_high = add_field_grad(d_low, d_high, d_field, strip, y, slot, PATCH, PRECISION)
-    store_knot(d_low, slot, 1)
-    store_knot(d_high, slot, 2)
+        sums = add_field_grad(sums, d_field, strip, y, slot, PATCH, PRECISION)
+    store_sums(sums, slot)
 
 
 @kernel

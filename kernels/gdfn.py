@@ -16,10 +16,8 @@ from .tiles import dot, load_pixels, load_tile, load_vector, side_by_side, store
 
 @kernel
 def gdfn_fwd_kernel(
-    x: tl.tensor,  # with the next three, the `Source`
+    x: tl.tensor,  # with the next, the `Source`
     filters: tl.tensor,
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
     project: tl.tensor,  # [CHANNELS, GROUP]
     residual: tl.tensor,
     out: tl.tensor,
@@ -37,7 +35,7 @@ def gdfn_fwd_kernel(
     ROLLING: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    source, channel = (x, filters, norm_weight, norm_bias), tl.arange(0, BLOCK_C)
+    source, channel = (x, filters), tl.arange(0, BLOCK_C)
     start = program_place(tl.program_id(0), height, width, steps, BLOCK_P, TILE_W, ROLLING)
     window = open_window(source, start, CHANNELS, ROLLING)
     for step in range(steps):
@@ -115,7 +113,7 @@ def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
     sweep = halves.sweep(block_p, rolling=source.rolling)
     launch(
         gdfn_fwd_kernel, (x.shape[0] * sweep.programs,),
-        *source.tensors, weights.project_out_weight.contiguous(), x, out, *sweep.sizes,
+        *source[:2], weights.project_out_weight.contiguous(), x, out, *sweep.sizes,
         BLOCK_H=block_h, BLOCK_C=halves.block_c, ROLLING=source.rolling,
         num_warps=8 if source.rolling else 4, num_stages=2, **sweep.settings,
     )  # fmt: skip
@@ -133,7 +131,7 @@ def gdfn_backward(grad: Tensor, x: Tensor, norm: Norm, weights: GDFNWeights, nee
     d_project = new_sums(x, x.shape[0] * sweep.programs, project.numel()) if needs[5] else None
     launch(
         gdfn_gate_bwd_kernel, (x.shape[0] * sweep.programs * blocks,),
-        grad, *source.tensors[:2], project, d_halves, d_project, *sweep.sizes,
+        grad, *source[:2], project, d_halves, d_project, *sweep.sizes,
         BLOCK_H=block_h, BLOCK_C=halves.block_c, num_stages=2, **sweep.settings,
     )  # fmt: skip
     before = (None,) * 5 if d_halves is None else dconv_backward(d_halves, grad, x, norm, halves, source, needs[:5])

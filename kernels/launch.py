@@ -13,6 +13,12 @@ Grads = tuple[Tensor | None, ...]
 # Programs that share a long sum. It is a constant, so the order of the sum is the same on every device.
 SUM_PROGRAMS = 512
 
+VENDOR_SETTINGS: dict[str | None, dict[str, int]] = {
+    "nvidia": {"maxnreg": 255},  # without a stated limit, ptxas spills a few registers to reach a round number
+    "amd": {"num_warps": 4, "matrix_instr_nonkdim": 16},  # its warps are twice as wide; four may use every register
+    None: {},
+}
+
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, never specialised on a parameter annotated `int`: a new batch or image size compiles nothing."""
@@ -20,11 +26,16 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
+def vendor(device: torch.device) -> str | None:
+    """Who made the GPU; None in the interpreter."""
+    return None if device.type != "cuda" else "nvidia" if torch.version.hip is None else "amd"
+
+
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **settings: Any) -> None:
     """Runs `kernel` on the device of its first argument. Only axis 0 of `grid` may pass 65,535."""
     if 0 not in grid:
         with torch.cuda.device_of(first):
-            kernel[grid](first, *args, **settings)
+            kernel[grid](first, *args, **settings | VENDOR_SETTINGS[vendor(first.device)])
 
 
 def cdiv(a: int, b: int) -> int:
@@ -41,14 +52,10 @@ def splits(tiles: int, programs_each: int) -> int:
     return max(1, min(tiles, SUM_PROGRAMS // max(1, programs_each)))
 
 
-def has_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
-
-
 def precision(x: Tensor) -> str:
     """How fp32 dots run in an op on `x`: as cuDNN's convolutions do, and in a 16-bit op always on tensor cores."""
     allowed = x.dtype != torch.float32 or torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return "tf32" if allowed and has_tf32(x.device) else "ieee"
+    return "tf32" if allowed and vendor(x.device) == "nvidia" else "ieee"
 
 
 def channels_last(x: Tensor) -> Tensor:

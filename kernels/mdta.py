@@ -30,12 +30,6 @@ def summary_of(summary: tl.tensor, image_head: tl.tensor, BLOCK_H: tl.constexpr)
 
 
 @triton.jit
-def load_square(base: tl.tensor, BLOCK_H: tl.constexpr) -> tl.tensor:
-    lane = tl.arange(0, BLOCK_H)
-    return tl.load(base + lane[:, None] * BLOCK_H + lane[None, :])
-
-
-@triton.jit
 def head_columns(
     channel: tl.tensor, head: tl.tensor, CHANNELS: tl.constexpr, HEAD: tl.constexpr, BLOCK_H: tl.constexpr
 ) -> tl.tuple:
@@ -47,10 +41,8 @@ def head_columns(
 
 @kernel
 def mdta_gram_kernel(
-    x: tl.tensor,  # with the next three, the `Source`
+    x: tl.tensor,  # with the next, the `Source`
     filters: tl.tensor,
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
     partials: tl.tensor,  # [B, heads, count, BLOCK_H + 2, BLOCK_H]: q k^T, then the squared norms of q and of k
     count: int,
     height: int,
@@ -69,7 +61,7 @@ def mdta_gram_kernel(
     HEADS: tl.constexpr = GROUPS // 3
     DTYPE: tl.constexpr = (filters if ROLLING else x).dtype.element_ty
     program, head, lane = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
-    source = (x, filters, norm_weight, norm_bias)
+    source = (x, filters)
     start = program_place(program, height, width, steps, BLOCK_P, TILE_W, ROLLING)
     window = open_window(source, start, CHANNELS, ROLLING)
     gram = tl.zeros((BLOCK_H, BLOCK_H), tl.float32)
@@ -122,10 +114,8 @@ def mdta_softmax_kernel(
 
 @kernel
 def mdta_apply_kernel(
-    x: tl.tensor,  # with the next three, the `Source`
+    x: tl.tensor,  # with the next, the `Source` of v
     filters: tl.tensor,
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
     summary: tl.tensor,
     project: tl.tensor,  # [CHANNELS, CHANNELS]
     residual: tl.tensor,  # like out, or None
@@ -145,9 +135,10 @@ def mdta_apply_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = GROUPS // 3
+    BLOCK_V: tl.constexpr = 16 if ROLLING or BLOCK_H == 16 else 32
     BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
     channel, lane = tl.program_id(0) % BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_H)
-    source = (x, filters, norm_weight, norm_bias)
+    source = (x, filters)
     start = program_place(tl.program_id(0) // BLOCKS, height, width, steps, BLOCK_P, TILE_W, ROLLING)
     window = open_window(source, start, CHANNELS, ROLLING)
     for step in range(steps):
@@ -155,9 +146,13 @@ def mdta_apply_kernel(
         window = slide_window(window, source, place, CHANNELS, ROLLING)
         total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
         for head in range(HEADS):
-            v = dconv(source, window, place, 2 * HEADS + head, lane, GROUPS, PADDED, ROLLING, PRECISION)
-            attention = load_square(summary_of(summary, start[0] * HEADS + head, BLOCK_H)[0], BLOCK_H)
-            mixed = dot(v, tl.trans(attention.to(project.dtype.element_ty)), None, PRECISION)
+            attentions = summary_of(summary, start[0] * HEADS + head, BLOCK_H)[0]
+            mixed = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
+            for first in range(0, PADDED, BLOCK_V):
+                within = first + tl.arange(0, BLOCK_V)
+                v = dconv(source, window, place, head, within, GROUPS, PADDED, ROLLING, PRECISION)
+                attention = load_tile(attentions, lane, lane >= 0, within, BLOCK_H)
+                mixed = dot(v, tl.trans(attention.to(project.dtype.element_ty)), mixed, PRECISION)
             offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
             total = dot(mixed, tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), total, PRECISION)
         at = pixels(place)
@@ -187,13 +182,14 @@ def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | 
     out = qkv.new_map(channels) if residual is None else new_map(residual)
     summary = new_summary(out, weights)
     _, heads, _, block_h = summary.shape
+    values = 2 * qkv.outputs // 3  # where v starts
     block_p, warps = head_tile(block_h, source.rolling)
     common = {"BLOCK_H": block_h, "ROLLING": source.rolling, "num_warps": warps, "num_stages": 2}
 
     sweep = qkv.sweep(block_p, rolling=source.rolling, programs_each=heads)
     partials = new_sums(out, batch * heads, sweep.programs, block_h + 2, block_h)
     launch(
-        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.tensors, partials, sweep.programs, *sweep.sizes,
+        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.part(0, values), partials, sweep.programs, *sweep.sizes,
         **sweep.settings, **common,
     )  # fmt: skip
     launch(
@@ -203,7 +199,7 @@ def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | 
     sweep, block_c = qkv.sweep(block_p, rolling=source.rolling), block(channels, 256 // qkv.pointwise.element_size())
     launch(
         mdta_apply_kernel, (batch * sweep.programs * cdiv(channels, block_c),),
-        *source.tensors, summary, weights.project_weight.contiguous(), residual, out, *sweep.sizes,
+        *source.part(values, qkv.outputs), summary, weights.project_weight.contiguous(), residual, out, *sweep.sizes,
         BLOCK_C=block_c, **sweep.settings, **common,
     )  # fmt: skip
     return out, summary

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -9,15 +10,21 @@ from ..reference.functional import MDTAWeights
 from .dconv import Norm, dconv, pixels, program_place, stepped
 from .dconv_backward import dconv_backward
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_sums
-from .mdta import EPS, head_columns, head_tile, load_square, qkv_dconv, summary_of
+from .mdta import EPS, head_columns, head_tile, qkv_dconv, summary_of
 from .partial_sums import sum_partials, weight_grad
 from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+
+
+@triton.jit
+def load_square(base: tl.tensor, BLOCK_H: tl.constexpr) -> tl.tensor:
+    lane = tl.arange(0, BLOCK_H)
+    return tl.load(base + lane[:, None] * BLOCK_H + lane[None, :])
 
 
 @kernel
 def mdta_apply_bwd_kernel(
     grad: tl.tensor,
-    hidden: tl.tensor,
+    hidden: tl.tensor,  # from v on
     taps: tl.tensor,
     summary: tl.tensor,
     project: tl.tensor,
@@ -45,7 +52,7 @@ def mdta_apply_bwd_kernel(
     d_product = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     for step in range(steps):
         place = stepped(start, step, TILE_W, False)
-        v = dconv((hidden, taps), None, place, 2 * HEADS + head, lane, GROUPS, PADDED, False, PRECISION)
+        v = dconv((hidden, taps), None, place, head, lane, GROUPS, PADDED, False, PRECISION)
         at = pixels(place)
         d_out = load_pixels(grad, at, channel, CHANNELS)
         d_product = dot(tl.trans(d_out), v.to(hidden.dtype.element_ty), d_product, PRECISION)
@@ -94,7 +101,7 @@ def mdta_qkv_bwd_kernel(
     summary: tl.tensor,
     project: tl.tensor,
     d_cosines: tl.tensor,
-    d_qkv: tl.tensor,  # like hidden
+    d_qkv: tl.tensor,  # [B, height, width, GROUPS * PADDED]
     height: int,
     width: int,
     steps: int,
@@ -153,7 +160,7 @@ def mdta_backward(
     source = qkv.stored(x) if norm is None else qkv.stored(x, *norm, keep=True)
     channels, (batch, heads, _, block_h) = x.shape[1], summary.shape
     (block_p, warps), block_c = head_tile(block_h), block(channels, 4096 // block_h)
-    inputs = (grad, *source.tensors[:2], summary, weights.project_weight.contiguous())
+    project, values = weights.project_weight.contiguous(), 2 * qkv.outputs // 3
     common = {"BLOCK_H": block_h, "BLOCK_C": block_c, "num_warps": warps, "num_stages": 2}
 
     blocks = cdiv(channels, block_c)
@@ -162,7 +169,8 @@ def mdta_backward(
     d_project = new_sums(x, batch * sweep.programs, channels * channels) if needs[6] else None
     launch(
         mdta_apply_bwd_kernel, (batch * sweep.programs * heads, blocks),
-        *inputs, d_attention, d_project, sweep.programs, *sweep.sizes, **sweep.settings, **common,
+        grad, *source.part(values, qkv.outputs), summary, project, d_attention, d_project,
+        sweep.programs, *sweep.sizes, **sweep.settings, **common,
     )  # fmt: skip
 
     d_cosines = new_sums(x, batch * heads, block_h, block_h)
@@ -179,7 +187,7 @@ def mdta_backward(
         d_qkv, sweep = qkv.new_map(qkv.outputs), qkv.sweep(block_p)
         launch(
             mdta_qkv_bwd_kernel, (batch * sweep.programs * heads,),
-            *inputs, d_cosines, d_qkv, *sweep.sizes, **sweep.settings, **common,
+            grad, *source.part(0, values), summary, project, d_cosines, d_qkv, *sweep.sizes, **sweep.settings, **common,
         )  # fmt: skip
         before = dconv_backward(d_qkv, grad, x, norm, qkv, source, needs[:5])
     return *before, weight_grad(d_temperature, weights.temperature), weight_grad(d_project, weights.project_weight)

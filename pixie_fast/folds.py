@@ -48,7 +48,9 @@ def stream(scale: reference.Scale, finer: list[Tensor], shifts: Tensor) -> list[
         if downs:
             own, other = cast(Tensor, scale.merge[k].weight).flatten(1).chunk(2, dim=1)
             carried = down(finer[k + 1], other @ downs[k + 1]).permute(0, 2, 3, 1)
-            merged = torch.addmm(carried.flatten(0, 2), x.permute(0, 2, 3, 1).flatten(0, 2), own.T)
+            pixels, total = x.permute(0, 2, 3, 1).flatten(0, 2), carried.flatten(0, 2)
+            # In place saves a copy in inference, and would cost one in backward.
+            merged = total.addmm(pixels, own.T) if total.requires_grad else total.addmm_(pixels, own.T.to(x.dtype))
             x = merged.view(carried.shape).permute(0, 3, 1, 2)
         result.append(x)
     return result

@@ -8,9 +8,10 @@ from typing import Any, Self, TypeVar, cast, overload
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import checkpoint, folds, reference
+from . import checkpoint, folds, ops, reference
 from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
 from .portable import channels_last
+from .reference.layers import weight_and_bias
 from .reference.model import pad, patch_grids
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -41,7 +42,8 @@ class PixIE(reference.PixIE):
                 x = block(x, prompt)
             features.append(folds.up(scale.up, x))
         del stream, x
-        residual = self.fusion.conv2(F.gelu(self.fusion.conv1(folds.shuffle_together(features))))
+        weight, bias = weight_and_bias(self.fusion.conv1)
+        residual = self.fusion.conv2(ops.bias_gelu(F.conv2d(folds.shuffle_together(features), weight, padding=1), bias))
         return image + residual[:, :, : image.shape[2], : image.shape[3]]
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

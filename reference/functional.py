@@ -127,6 +127,11 @@ def scc_attention(x: Tensor, weights: SCCWeights, patch: int = PATCH) -> Tensor:
     return rearrange(expanded, "b (p q c) h w -> b c (h p) (w q)", p=patch, q=patch)
 
 
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    """The end of `GELU(conv(x))`, for a convolution that has left out its bias."""
+    return F.gelu(x + bias.to(x.dtype)[:, None, None])
+
+
 def ffn(x: Tensor, fc1_weight: Tensor, fc1_bias: Tensor, fc2_weight: Tensor, fc2_bias: Tensor) -> Tensor:
     """The per-pixel feed-forward network."""
     return F.conv2d(F.gelu(F.conv2d(x, fc1_weight, fc1_bias)), fc2_weight, fc2_bias)

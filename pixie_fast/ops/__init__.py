@@ -1,6 +1,7 @@
 """The fused ops. Each takes maps `[B, C, H, W]` of any strides, and is fastest on channels-last ones."""
 
 from ..reference.functional import DPPBWeights, GDFNWeights, MDTAWeights, SCCWeights
+from .activation import bias_gelu
 from .denoise import layer_norm_gdfn, layer_norm_mdta
 from .field import modulation_field
 from .modulate import gated_residual, rms_norm_modulate
@@ -12,6 +13,7 @@ __all__ = [
     "GDFNWeights",
     "MDTAWeights",
     "SCCWeights",
+    "bias_gelu",
     "dppb",
     "gated_residual",
     "layer_norm_gdfn",

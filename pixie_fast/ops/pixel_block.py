@@ -16,7 +16,7 @@ from .modulate import gated_residual, rms_norm_modulate
 from .registry import Grads, Op, Tensors, autocast, autocast_matrices, residual_stream
 from .scc import scc_attention, scc_gap
 
-MAX_CHANNELS = 256
+MAX_CHANNELS = 128  # a wider row of pixels does not fit in registers
 
 
 def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
