@@ -3,6 +3,7 @@
 TRITON_INTERPRET must not be set in this process.
 """
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -47,7 +48,11 @@ def build(launch: Launch, target: str) -> Any:
 
 
 def examine(launch: Launch, target: str) -> Binary:
-    kernel = build(launch, target)
+    return examine_kernel(build(launch, target), target)
+
+
+@functools.cache
+def examine_kernel(kernel: Any, target: str) -> Binary:
     if is_nvidia(target):
         tools = triton.knobs.nvidia
         usage, assembly = dump(kernel, tools.cuobjdump.path, "-res-usage"), dump(kernel, tools.nvdisasm.path, "-c", "-gi")

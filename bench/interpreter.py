@@ -6,11 +6,10 @@ Triton is imported, then call `install`.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -21,33 +20,34 @@ Builder, Handle, Executor = interpreter.InterpreterBuilder, interpreter.TensorHa
 
 
 @dataclass
-class Work:
-    """What the programs of one launch did."""
-
-    kernel: str
-    extents: list[tuple[int, int]] = field(repr=False)
-    programs: int = 0
-    requested_bytes: int = 0
-    multiply_adds: int = 0
-    furthest_element: int = 0
-
-
-@dataclass
 class State:
-    work: Work = field(default_factory=lambda: Work("", []))
-    log: list[Work] | None = None
-    selects: Callable[[tuple[int, ...], tuple[int, ...]], bool] | None = None
+    """The running launch."""
+
+    kernel: str = ""
+    extents: list[tuple[int, int]] = field(default_factory=list)
+    furthest_element: int = 0
+    last_only: bool = False
 
 
 state = State()
 
 
 @contextmanager
-def watch(selects: Callable[[tuple[int, ...], tuple[int, ...]], bool] | None = None) -> Iterator[list[Work]]:
-    """Logs each launch's work. With `selects(program, grid)`, only the programs that it accepts are run."""
-    log: list[Work] = []
-    with mock.patch.multiple(state, log=log, selects=selects):
-        yield log
+def last_program() -> Iterator[State]:
+    """Runs only the last program of a launch, and only the first and last trips of its long loops."""
+    state.furthest_element, state.last_only = 0, True
+    try:
+        yield state
+    finally:
+        state.last_only = False
+
+
+def trips(*bounds: Any, **hints: Any) -> Iterator[Any]:
+    """Stands in for `range` in kernels. As on a GPU, the index is an int32 tensor, so it can overflow."""
+    indices: Sequence[int] = range(*bounds)
+    if state.last_only and len(indices) > 2:
+        indices = (indices[0], indices[-1])
+    return map(interpreter._implicit_cvt, indices)
 
 
 def widen(handle: Any) -> Any:
@@ -72,14 +72,13 @@ def binary(original: Any, builder: Any, a: Any, b: Any, operation: Any) -> Any:
     result = original(builder, a, b, operation)
     wraps = a.data.dtype == np.int32 and operation in (np.add, np.subtract, np.multiply)
     if wraps and (result.data != operation(a.data.astype(np.int64), b.data)).any():
-        raise OverflowError(f"int32 overflow in {state.work.kernel}")
+        raise OverflowError(f"int32 overflow in {state.kernel}")
     return result
 
 
 def dot(original: Any, builder: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
     if a.dtype.scalar == tl.float32 and precision.name == "TF32":  # tensor cores ignore the low 13 bits
         a, b = (Handle((x.data.view(np.int32) & -0x2000).view(np.float32), tl.float32) for x in (a, b))
-    state.work.multiply_adds += a.data.size * b.data.shape[-1]
     return original(builder, widen(a), widen(b), total, precision, *rest)
 
 
@@ -88,17 +87,16 @@ def check_access(kind: str, pointers: Any, mask: Any) -> None:
     if addresses.size:
         size = pointers.get_element_ty().primitive_bitwidth // 8
         low, high = int(addresses.min()), int(addresses.max()) + size
-        start = next((start for start, end in state.work.extents if start <= low and high <= end), None)
+        start = next((start for start, end in state.extents if start <= low and high <= end), None)
         if start is None:
-            raise IndexError(f"out-of-bounds {kind} in {state.work.kernel}")
-        state.work.requested_bytes += addresses.size * size
-        state.work.furthest_element = max(state.work.furthest_element, (high - start) // size)
+            raise IndexError(f"out-of-bounds {kind} in {state.kernel}")
+        state.furthest_element = max(state.furthest_element, (high - start) // size)
 
 
 def load(original: Any, builder: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
     check_access("load", pointers, mask)
     if other is None and not mask.data.all():
-        raise ValueError(f"masked load without `other` in {state.work.kernel}")
+        raise ValueError(f"masked load without `other` in {state.kernel}")
     return original(builder, pointers, mask, other, *rest)
 
 
@@ -108,7 +106,7 @@ def store(original: Any, builder: Any, pointers: Any, value: Any, mask: Any, *re
 
 
 def atomic(original: Any, *args: Any) -> None:
-    raise AssertionError(f"{state.work.kernel} uses an atomic, so it would not repeat bit for bit")
+    raise AssertionError(f"{state.kernel} uses an atomic, so it would not repeat bit for bit")
 
 
 def extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -119,21 +117,19 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
 def execute(original: Any, executor: Any, *args: Any, **settings: Any) -> None:
     """Runs a launch, as `GridExecutor` does for tensors that are already on the CPU."""
     builder, grid = interpreter.interpreter_builder, (*executor.grid, 1, 1)[:3]
-    extents = [extent(x) for x in args if isinstance(x, torch.Tensor) and x.numel()]
-    state.work = Work(executor.fn.__name__, extents)
-    if state.log is not None:
-        state.log.append(state.work)
+    state.kernel = executor.fn.__name__
+    state.extents = [extent(x) for x in args if isinstance(x, torch.Tensor) and x.numel()]
     values = dict(zip(executor.arg_names, args, strict=False)) | settings
     arguments = {
         name: values[name] if name in executor.constexprs else interpreter._implicit_cvt(values[name])
         for name in executor.arg_names
     }
+    interpreter._patch_lang(executor.fn)
     builder.set_grid_dim(*grid)
-    for builder.grid_idx in np.ndindex(*grid):
-        if state.selects is None or state.selects(builder.grid_idx, grid):
-            state.work.programs += 1
-            with np.errstate(all="ignore"):
-                executor.fn(**arguments)
+    programs = [tuple(size - 1 for size in grid)] if state.last_only else np.ndindex(*grid)
+    with np.errstate(all="ignore"):
+        for builder.grid_idx in programs:
+            executor.fn(**arguments)
 
 
 @functools.cache
@@ -151,11 +147,14 @@ def install() -> None:
         setattr(owner, name, wrap(hook, getattr(owner, name)))
     Builder.get_bf16 = lambda builder, value: to_bfloat16([value])
 
+    # `binary` checks for overflow at a fraction of the cost.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     # Triton would patch its language anew on every call of a helper, which takes most of the interpreter's time.
     interpreter._patch_lang(execute)
     scope = interpreter._patch_lang(tl.zeros.fn)
     scope.set_attr(tl.tensor, "__index__", lambda x: int(x.handle.data.item()))  # 3.6 fails on numpy 2.4 without this
-    interpreter._patch_lang = lambda function: None
+    scope.set_attr(tl, "range", trips)
+    interpreter._patch_lang = lambda function: function.__globals__.setdefault("range", trips)
 
 
 def wrap(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """The parity rule: outputs and gradients against the reference in float64. docs/testing.md states it."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from torch import Tensor
 from .cases import Case
 
 Results = dict[str, Tensor]
+FP32_BOUND = 1e-5
 FEW = 64  # in an op, a gradient with fewer elements is judged together with all the others
 LARGEST = 4  # the largest error, relative to the largest value, may be this many times the bound
 
@@ -40,7 +40,7 @@ class Mode:
 MODES = {
     mode.name: mode
     for mode in (
-        Mode("fp32", torch.float32, None, 1e-5, 1e-4),
+        Mode("fp32", torch.float32, None, FP32_BOUND, 1e-4),
         Mode("tf32", torch.float32, None, 2e-3, 1e-2),
         Mode("bf16", torch.bfloat16),
         Mode("fp16", torch.float16),
@@ -85,24 +85,23 @@ def check(case: Case, mode: Mode, *, backward: bool = True, got: Results | None 
     """Raises AssertionError unless the fast module, or `got`, meets the rule. Returns the worst error over its bound."""
     case = case.to(mode.dtype)
     got = got or evaluate(case, mode, fast=True, backward=backward)
-    want = evaluate(copy.deepcopy(case).to(torch.float64), EXACT, fast=False, backward=backward)
+    want = evaluate(case.to(torch.float64), EXACT, fast=False, backward=backward)
     fixed = mode.model_bound if case.whole_model else mode.op_bound
     eager = {} if fixed else evaluate(case, mode, fast=False, backward=backward)
     assert list(got) == list(want)
     for name, x in got.items():
         expected = (want[name].shape, eager[name].dtype if eager else mode.dtype)
-        assert (x.shape, x.dtype) == expected, f"{name} is {x.shape} in {x.dtype}, not {expected}"
+        assert (x.shape, x.dtype) == expected, f"no parity: {name} is {x.shape} in {x.dtype}, not {expected}"
 
     got, want, eager = (groups(results, case.whole_model) for results in (got, want, eager))
     shares = {}
     for name in want:
-        bound = fixed or 2 * errors(eager[name], want[name])[0]
+        bound = fixed or max(2 * errors(eager[name], want[name])[0], FP32_BOUND)  # autocast leaves some ops in fp32
         if case.whole_model and name not in ("output", "all gradients"):
             overall = fixed or 2 * errors(eager["all gradients"], want["all gradients"])[0]
             bound = (100 if mode.name == "fp32" else 10) * max(bound, overall)
         l2, largest = errors(got[name], want[name])
-        worst = max(l2, largest / LARGEST)
-        shares[name] = 0.0 if worst == 0 else worst / max(bound, 1e-300)
+        shares[name] = max(l2, largest / LARGEST) / bound
     failures = [f"{name} ({share:.3g} x its bound)" for name, share in shares.items() if not share <= 1]
     assert not failures, f"no parity in {mode.name}: {', '.join(failures[:8])}"
     return max(shares.values())

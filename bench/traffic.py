@@ -38,12 +38,6 @@ class Launch:
     args: tuple[Any, ...] = field(default=(), repr=False)
     settings: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def specialisation(self) -> str:
-        """Equal for launches that run the same compiled code."""
-        kinds = [str(x.dtype) if isinstance(x, Tensor) else type(x).__name__ for x in self.args]
-        return f"{self.name} {kinds} {self.settings}"
-
 
 def size(*tree: Any) -> int:
     """The bytes that the tensors in `tree` span, each tensor once and broadcasts not counted."""

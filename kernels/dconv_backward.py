@@ -146,6 +146,7 @@ def dconv_backward(
     around = (None, None, None) if norm is None else (x, norm.weight.contiguous(), grad)
     launch(
         dconv_pointwise_bwd_kernel, (programs,), d_hidden, dconv.pointwise, *around, d_x, *d_norm, count,
-        BLOCK_C=dconv.block_c, BLOCK_P=block_p, BLOCK_O=block_o, PRECISION=dconv.precision, **dconv.sizes,
+        BLOCK_C=dconv.block_c, BLOCK_P=block_p, BLOCK_O=block_o, PRECISION=dconv.precision,
+        num_warps=4 if channels <= 256 else 8, **dconv.sizes,
     )  # fmt: skip
     return d_x, *((None, None) if norm is None else map(weight_grad, d_norm, norm)), *d_convolutions

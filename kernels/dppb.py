@@ -156,11 +156,11 @@ def dppb_ffn_kernel(
             store_pixels(values, out, at, channel, CHANNELS)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
         result = ffn(u, None, (fc1_weight, fc1_bias, fc2_weight, fc2_bias), CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
+        result *= field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
         if BLOCK_C > 32:
             tl.debug_barrier()
             values = load_pixels(out, at, channel, CHANNELS).to(tl.float32)
-        gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
-        store_pixels(values + gate * result, out, at, channel, CHANNELS)
+        store_pixels(values + result, out, at, channel, CHANNELS)
 
 
 def tile_settings(x: Tensor, m: Tensor, elements: int) -> dict[str, Any]:

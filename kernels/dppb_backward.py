@@ -168,7 +168,7 @@ def dppb_backward(
     knots = tabulate(m, weights.smooth_weight, weights.smooth_bias, PATCH)
     batch, _, height, width = m.shape
     chunks = m.shape[1] // x.shape[1]
-    common = {"CHUNKS": chunks, "num_stages": 2, **ffn_settings(weights.fc1_weight)}
+    common = {"CHUNKS": chunks, "num_stages": 4 // m.element_size(), **ffn_settings(weights.fc1_weight)}
     settings = tile_settings(x, m, 4096) if x.shape[1] <= 32 else tile_settings(x, m, 0) | {'num_warps': 4 if x.shape[1] <= 64 else 8}
     strip = {name: settings[name] for name in ("PATCH", "TOKENS", "TERMS")}
     d_knots = new_knot_grads(m, strip) if any(need_field) else None

@@ -65,20 +65,22 @@ def open_strip(
 ) -> tl.tuple:
     """What all rows of a strip share. The basis holds multiples of 1 / (2 PATCH), so it is exact in bf16."""
     tap, token = strip_terms(index * TOKENS, TOKENS, TERMS)
-    column = index * (TOKENS * PATCH) + tl.arange(0, TOKENS * PATCH)
+    left = index * (TOKENS * PATCH)
+    column = left + tl.arange(0, TOKENS * PATCH)
     basis = tl.where(tap[None, :] < 3, hat(column[:, None] + tap[None, :] - 1, token[None, :], width, PATCH), 0.0)
-    return basis.to(DTYPE), column, tap * width + token, (tap < 3) & (token >= 0) & (token < width), height, width
+    return basis.to(DTYPE), left, tap * width + token, (tap < 3) & (token >= 0) & (token < width), height, width
 
 
 @triton.jit
 def open_row(knots: tl.tensor, strip: tl.tuple, image: tl.tensor, y: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
     """One pixel row of a strip: its pixels in a map, and what `field` needs."""
-    basis, column, term, used, height, width = strip
+    basis, left, term, used, height, width = strip
     band, knot, fraction = between_knots(y, height, PATCH)
     image = tl.cast(image, tl.int64)
     low = ((image * (height + 1) + band) * 4 + knot) * (3 * width)
     high = low + tl.where(knot == 1, 3 * width, 0)
-    at = ((image * height * PATCH + y) * width * PATCH, column, column < width * PATCH)
+    column = tl.arange(0, basis.shape[0])
+    at = ((image * height * PATCH + y) * width * PATCH + left, column, column < width * PATCH - left)
     return at, (knots, basis, (low, term, used), (high, term, used), fraction)
 
 

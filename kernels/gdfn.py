@@ -103,7 +103,7 @@ def halves_dconv(x: Tensor, weights: GDFNWeights) -> Dconv:
 def gate_tile(halves: Dconv) -> tuple[int, int]:
     """The pixels and the hidden channels of a tile on the stored route."""
     most = 16384 // halves.pointwise.element_size() // halves.block_c
-    return block(most, 128), block(most, 32)
+    return block(most, 256 // halves.pointwise.element_size()), block(most, 32)
 
 
 def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:

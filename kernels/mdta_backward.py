@@ -15,12 +15,6 @@ from .partial_sums import sum_partials, weight_grad
 from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
 
 
-@triton.jit
-def load_square(base: tl.tensor, BLOCK_H: tl.constexpr) -> tl.tensor:
-    lane = tl.arange(0, BLOCK_H)
-    return tl.load(base + lane[:, None] * BLOCK_H + lane[None, :])
-
-
 @kernel
 def mdta_apply_bwd_kernel(
     grad: tl.tensor,
@@ -63,7 +57,7 @@ def mdta_apply_bwd_kernel(
     partial = (image_head * count + program % count) * tl.num_programs(1) + tl.program_id(1)
     store_tile(d_mix, d_attention, partial * BLOCK_H + lane, lane >= 0, lane, BLOCK_H)
     if d_project is not None:
-        attention = load_square(summary_of(summary, image_head, BLOCK_H)[0], BLOCK_H)
+        attention = load_tile(summary_of(summary, image_head, BLOCK_H)[0], lane, lane >= 0, lane, BLOCK_H)
         d_project += program.to(tl.int64) * (CHANNELS * CHANNELS)
         tl.store(d_project + offsets, dot(d_product, tl.trans(attention), None, PRECISION), mask=mask)
 
@@ -91,6 +85,29 @@ def mdta_softmax_bwd_kernel(
     if d_temperature is not None:
         partial = (image_head // HEADS * BLOCK_H + row) * HEADS + image_head % HEADS
         tl.store(d_temperature + partial, tl.sum(d_logit * tl.load(cosines + entry), 0))
+
+
+@triton.jit
+def unit_grad(
+    own: tl.tensor,
+    other: tl.tensor,
+    d_cosine: tl.tensor,
+    cosine: tl.tensor,
+    inverse_norm: tl.tensor,
+    within: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """The gradient of the channels `within` q, before its L2 norm, from the normalised q and k; or the reverse.
+
+    `d_cosine` and `cosine` are `[channels of other, within]`.
+    """
+    along = tl.where(inverse_norm < 1.0 / EPS, tl.sum(d_cosine * cosine, 0), 0.0)  # a clamped norm passes no gradient
+    diagonal = tl.where(tl.arange(0, own.shape[1])[:, None] == within[None, :], -along[None, :], 0.0)
+    if own.dtype == tl.float16:  # `d_cosine` is a sum over the whole image, so it may not fit
+        peak = tl.maximum(tl.max(tl.abs(d_cosine), 0), 1e-30)
+        d_cosine, diagonal, inverse_norm = d_cosine / peak[None, :], diagonal / peak[None, :], inverse_norm * peak
+    total = dot(other, d_cosine.to(own.dtype), None, PRECISION)
+    return dot(own, diagonal.to(own.dtype), total, PRECISION) * inverse_norm[None, :]
 
 
 @kernel
@@ -128,28 +145,27 @@ def mdta_qkv_bwd_kernel(
         offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
         weights = tl.load(project + offsets, mask=mask, other=0.0)
         d_mixed = dot(load_pixels(grad, at, channel, CHANNELS), weights, d_mixed, PRECISION)
-    d_v = dot(d_mixed, load_square(attentions, BLOCK_H).to(DTYPE), None, PRECISION)
-    store_pixels(d_v, d_qkv + (2 * HEADS + head) * PADDED, at, lane, PADDED, GROUPS * PADDED)
-
-    inverse_q, inverse_k = tl.load(inverse_qs + lane), tl.load(inverse_ks + lane)
+    d_mixed = d_mixed.to(DTYPE)
     q = dconv((hidden, taps), None, place, head, lane, GROUPS, PADDED, False, PRECISION)
-    q = (q * inverse_q[None, :]).to(DTYPE)
+    q = (q * tl.load(inverse_qs + lane)[None, :]).to(DTYPE)
     k = dconv((hidden, taps), None, place, HEADS + head, lane, GROUPS, PADDED, False, PRECISION)
-    k = (k * inverse_k[None, :]).to(DTYPE)
-    d_cosine = load_square(d_cosines + (place[0] * HEADS + head) * (BLOCK_H * BLOCK_H), BLOCK_H)
-    along = d_cosine * load_square(cosines, BLOCK_H)
-    along_q = tl.where(inverse_q < 1.0 / EPS, tl.sum(along, 1), 0.0)  # a clamped norm passes no gradient
-    along_k = tl.where(inverse_k < 1.0 / EPS, tl.sum(along, 0), 0.0)
-    peak = 1.0
-    if DTYPE == tl.float16:  # `d_cosine` is a sum over the whole image, so it may not fit
-        peak = tl.maximum(tl.max(tl.abs(d_cosine)), 1e-30)
-    d_cosine = (d_cosine * (1.0 / peak)).to(DTYPE)
-    d_q = dot(k, tl.trans(d_cosine), None, PRECISION) * peak - q.to(tl.float32) * along_q[None, :]
-    d_q *= tl.where(lane < GROUP, inverse_q, 0.0)[None, :]
-    store_pixels(d_q, d_qkv + head * PADDED, at, lane, PADDED, GROUPS * PADDED)
-    d_k = dot(q, d_cosine, None, PRECISION) * peak - k.to(tl.float32) * along_k[None, :]
-    d_k *= tl.where(lane < GROUP, inverse_k, 0.0)[None, :]
-    store_pixels(d_k, d_qkv + (HEADS + head) * PADDED, at, lane, PADDED, GROUPS * PADDED)
+    k = (k * tl.load(inverse_ks + lane)[None, :]).to(DTYPE)
+
+    d_cosines += (place[0] * HEADS + head) * (BLOCK_H * BLOCK_H)
+    BLOCK_V: tl.constexpr = 16 if BLOCK_H == 16 else 32
+    for first in range(0, PADDED, BLOCK_V):
+        within = first + tl.arange(0, BLOCK_V)
+        columns, rows = lane[:, None] * BLOCK_H + within[None, :], lane[:, None] + within[None, :] * BLOCK_H
+        inverse_q, inverse_k = (
+            tl.load(inverse_qs + within, mask=within < GROUP, other=0.0),
+            tl.load(inverse_ks + within, mask=within < GROUP, other=0.0),
+        )
+        d_q = unit_grad(q, k, tl.load(d_cosines + rows), tl.load(cosines + rows), inverse_q, within, PRECISION)
+        store_pixels(d_q, d_qkv + head * PADDED, at, within, PADDED, GROUPS * PADDED)
+        d_k = unit_grad(k, q, tl.load(d_cosines + columns), tl.load(cosines + columns), inverse_k, within, PRECISION)
+        store_pixels(d_k, d_qkv + (HEADS + head) * PADDED, at, within, PADDED, GROUPS * PADDED)
+        d_v = dot(d_mixed, tl.load(attentions + columns).to(DTYPE), None, PRECISION)
+        store_pixels(d_v, d_qkv + (2 * HEADS + head) * PADDED, at, within, PADDED, GROUPS * PADDED)
 
 
 def mdta_backward(
@@ -187,7 +203,8 @@ def mdta_backward(
         d_qkv, sweep = qkv.new_map(qkv.outputs), qkv.sweep(block_p)
         launch(
             mdta_qkv_bwd_kernel, (batch * sweep.programs * heads,),
-            grad, *source.part(0, values), summary, project, d_cosines, d_qkv, *sweep.sizes, **sweep.settings, **common,
+            grad, *source.part(0, values), summary, project, d_cosines, d_qkv, *sweep.sizes,
+            **sweep.settings, **common | {"num_stages": 1},
         )  # fmt: skip
         before = dconv_backward(d_qkv, grad, x, norm, qkv, source, needs[:5])
     return *before, weight_grad(d_temperature, weights.temperature), weight_grad(d_project, weights.project_weight)

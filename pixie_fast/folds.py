@@ -8,11 +8,10 @@ from typing import cast
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from . import reference
-from .portable import channels_last, pointwise
+from .portable import as_kernel, channels_last, pointwise
 from .reference.layers import weight_and_bias
 from .reference.model import SCALES, Up, resize
 
@@ -36,7 +35,7 @@ def down_weight(weight: Tensor, shifts: Tensor) -> Tensor:
 
 
 def down(x: Tensor, weight: Tensor) -> Tensor:
-    return F.conv2d(x, rearrange(weight, "o (h w i) -> o i h w", h=4, w=4), stride=2, padding=1)
+    return F.conv2d(x, as_kernel(weight, 4), stride=2, padding=1)
 
 
 def stream(scale: reference.Scale, finer: list[Tensor], shifts: Tensor) -> list[Tensor]:
@@ -48,9 +47,7 @@ def stream(scale: reference.Scale, finer: list[Tensor], shifts: Tensor) -> list[
         if downs:
             own, other = cast(Tensor, scale.merge[k].weight).flatten(1).chunk(2, dim=1)
             carried = down(finer[k + 1], other @ downs[k + 1]).permute(0, 2, 3, 1)
-            pixels, total = x.permute(0, 2, 3, 1).flatten(0, 2), carried.flatten(0, 2)
-            # In place saves a copy in inference, and would cost one in backward.
-            merged = total.addmm(pixels, own.T) if total.requires_grad else total.addmm_(pixels, own.T.to(x.dtype))
+            merged = carried.flatten(0, 2).addmm_(x.permute(0, 2, 3, 1).flatten(0, 2), own.T.to(x.dtype))
             x = merged.view(carried.shape).permute(0, 3, 1, 2)
         result.append(x)
     return result
@@ -62,7 +59,7 @@ def embedding(mrpe: reference.MRPE) -> tuple[Tensor, Tensor]:
     weights, biases = [weight.permute(0, 2, 3, 1) for weight, _ in branches], [bias for _, bias in branches]
     weights[0], weights[1] = F.pad(weights[0], (0, 0, 2, 2, 2, 2)), F.pad(weights[1], (0, 0, 1, 1, 1, 1))
     mix, mix_bias = weight_and_bias(mrpe.mix)
-    weight = rearrange(mix.flatten(1) @ torch.cat(weights).flatten(1), "o (h w i) -> o i h w", h=5, w=5)
+    weight = as_kernel(mix.flatten(1) @ torch.cat(weights).flatten(1), 5)
     return weight, F.linear(torch.cat(biases)[None], mix.flatten(1), mix_bias)[0]
 
 
@@ -74,11 +71,12 @@ def up(layer: nn.Module, x: Tensor) -> Tensor:
     factor = 1
     if isinstance(layer, Up):
         factor = layer.factor
-        weight = rearrange(layer.weight, "(c p) i h w -> (p c) h w i", p=factor**2)
-        x = F.conv2d(x, weight.permute(0, 3, 1, 2), padding=1)
-    cell = 2 ** (SCALES - 1) // factor
-    x = rearrange(x, "b (p q c) (h y) (w x) -> b h y p w x q c", p=factor, q=factor, y=cell, x=cell)
-    return x.reshape(x.shape[0], x.shape[1], 2, 2, x.shape[4], 2, 2, x.shape[7])
+        by_pixel = layer.weight.unflatten(0, (-1, factor**2)).permute(1, 0, 3, 4, 2)
+        x = F.conv2d(x, as_kernel(by_pixel.flatten(0, 1).flatten(1), 3), padding=1)
+    batch, channels, height, width = x.shape
+    cell, channels = 2 ** (SCALES - 1) // factor, channels // factor**2
+    x = x.view(batch, factor, factor, channels, height // cell, cell, width // cell, cell).permute(0, 4, 5, 1, 6, 7, 2, 3)
+    return x.reshape(batch, height // cell, 2, 2, width // cell, 2, 2, channels)
 
 
 def shuffle_together(features: list[Tensor]) -> Tensor:

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from .reference import functional
@@ -24,6 +23,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def as_kernel(matrix: Tensor, size: int) -> Tensor:
+    """`[outputs, size * size * inputs]` as a channels-last convolution weight."""
+    return matrix.unflatten(1, (size, size, -1)).permute(0, 3, 1, 2)
+
+
 def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
     return functional.modulation_field(channels_last(m), weight, bias, patch)
 
@@ -40,9 +44,9 @@ def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    pixels = x.permute(0, 2, 3, 1).to(torch.promote_types(x.dtype, weight.dtype))
-    weight, bias = weight.to(pixels.dtype), bias.to(pixels.dtype)
-    return F.layer_norm(pixels, weight.shape, weight, bias, LAYER_NORM_EPS).permute(0, 3, 1, 2)
+    """In fp32: on a CPU, torch sums a 16-bit norm's weight gradients in 16 bits."""
+    normed = F.layer_norm(widen(x.permute(0, 2, 3, 1)), weight.shape, widen(weight), widen(bias), LAYER_NORM_EPS)
+    return normed.to(x.dtype).permute(0, 3, 1, 2)
 
 
 def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
@@ -57,20 +61,20 @@ def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:
     """Divides `q k^T` by the norms, not q and k, and multiplies the projection into the attention matrix."""
     heads = weights.temperature.shape[0]
     qkv = functional.depthwise(F.conv2d(channels_last(x), weights.qkv_weight), weights.dwconv_weight)
-    q, k, v = rearrange(qkv, "b c h w -> b (h w) c").chunk(3, dim=-1)
+    q, k, v = qkv.flatten(2).mT.chunk(3, dim=-1)  # [B, pixels, C]
     with without_autocast(x):
-        q, k = (rearrange(widen(t), "b n (head c) -> b head n c", head=heads) for t in (q, k))
+        q, k = (widen(t).unflatten(2, (heads, -1)).transpose(1, 2) for t in (q, k))
         q_norm, k_norm = (t.square().sum(2, keepdim=True).clamp_min(L2_NORM_EPS**2).sqrt() for t in (q, k))
         attention = torch.softmax(weights.temperature * (q.mT @ k / q_norm.mT / k_norm), dim=-1)
-        project = rearrange(widen(weights.project_weight), "o (head c) 1 1 -> head o c", head=heads)
-        mix = rearrange(project @ attention, "b head o c -> b (head c) o").to(v.dtype)
-    return rearrange(v @ mix, "b (h w) c -> b c h w", h=x.shape[2])
+        project = widen(weights.project_weight).flatten(1).T.unflatten(0, (heads, -1))
+        mix = (attention.mT @ project).flatten(1, 2).to(v.dtype)
+    return (v @ mix).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
 
 
 def scc_attention(x: Tensor, weights: SCCWeights, patch: int) -> Tensor:
     """`compress` with its fold is a strided convolution."""
-    kernel = rearrange(weights.compress_weight, "d (p q c) 1 1 -> d c p q", p=patch, q=patch)
+    kernel = as_kernel(weights.compress_weight.flatten(1), patch)
     tokens = F.conv2d(channels_last(x), kernel, weights.compress_bias, stride=patch)
-    mixed = rearrange(mdta(tokens, weights.mdta), "b d h w -> b h w d")
-    expanded = F.linear(mixed, weights.expand_weight.flatten(1), weights.expand_bias)
-    return rearrange(expanded, "b h w (p q c) -> b (h p) (w q) c", p=patch, q=patch).permute(0, 3, 1, 2)
+    expanded = pointwise(mdta(tokens, weights.mdta), weights.expand_weight, weights.expand_bias)
+    rows = expanded.permute(0, 2, 3, 1).unflatten(3, (patch, -1)).transpose(2, 3)  # [B, h, patch, w, patch * C]
+    return rows.reshape(x.shape[0], *x.shape[2:], x.shape[1]).permute(0, 3, 1, 2)

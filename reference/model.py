@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
+from einops import repeat
 from torch import Tensor, nn
 
 from .denoiser import DenoisingBlock
@@ -57,7 +57,7 @@ class Down(nn.Conv2d):
         super().__init__(channels, channels // 2, 3, padding=1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rearrange(super().forward(x), "b c (h p) (w q) -> b (c p q) h w", p=2, q=2)
+        return shuffle(super().forward(x), -2)
 
 
 class Up(nn.Conv2d):
@@ -70,7 +70,7 @@ class Up(nn.Conv2d):
             self.weight.copy_(repeat(self.weight[:outputs], "c ... -> (c pixel) ...", pixel=factor**2))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.pixel_shuffle(super().forward(x), self.factor)
+        return shuffle(super().forward(x), self.factor)
 
 
 class Scale(nn.Module):
@@ -189,6 +189,16 @@ class PixIE(nn.Module):
 
     def check(self, image: Tensor, tokens: Tensor | None) -> None:
         """Refuses arguments that do not fit this model, by name."""
+        weight = self.stem.weight
+        for name, tensor in [("image", image)] + ([] if tokens is None else [("tokens", tokens)]):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+            if tensor.device != weight.device:
+                raise ValueError(f"{name} is on {tensor.device}, but the model is on {weight.device}")
+            if not tensor.is_floating_point():
+                raise TypeError(f"{name} must be floating-point, got {tensor.dtype}")
+            if tensor.dtype != weight.dtype and autocast_dtype(tensor) is None:
+                raise TypeError(f"{name} is {tensor.dtype}, but the model is {weight.dtype}")
         if image.dim() != 4 or image.shape[1] != 3 or image.shape[2] < 1 or image.shape[3] < 1:
             raise ValueError(f"image must be [B, 3, H, W] with at least one pixel, got {list(image.shape)}")
         if tokens is None:
@@ -200,16 +210,6 @@ class PixIE(nn.Module):
             raise ValueError(
                 f"tokens must be [{image.shape[0]}, {self.config.token_dim}, h, w], got {list(tokens.shape)}"
             )
-        weight = self.stem.weight
-        for name, tensor in (("image", image), ("tokens", tokens)):
-            if tensor is None:
-                continue
-            if tensor.device != weight.device:
-                raise ValueError(f"{name} is on {tensor.device}, but the model is on {weight.device}")
-            if not tensor.is_floating_point():
-                raise TypeError(f"{name} must be floating-point, got {tensor.dtype}")
-            if tensor.dtype != weight.dtype and autocast_dtype(tensor) is None:
-                raise TypeError(f"{name} is {tensor.dtype}, but the model is {weight.dtype}")
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -220,10 +220,19 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device)
 
 
+def shuffle(x: Tensor, factor: int) -> Tensor:
+    """`pixel_shuffle`, or `pixel_unshuffle` for a negative factor."""
+    batch, channels, height, width = x.shape
+    if batch == 0:  # torch gives an empty batch the wrong shape
+        grow, shrink = max(factor, 1), max(-factor, 1)
+        return x.reshape(0, channels * shrink**2 // grow**2, height * grow // shrink, width * grow // shrink)
+    return F.pixel_shuffle(x, factor) if factor > 0 else F.pixel_unshuffle(x, -factor)
+
+
 def pad(image: Tensor) -> Tensor:
     """Pads bottom and right to a multiple of 64: by reflection, or by replication where a side is too short."""
     height, width = image.shape[2:]
-    bottom, right = -height % MULTIPLE, -width % MULTIPLE
+    bottom, right = ((side + MULTIPLE - 1) // MULTIPLE * MULTIPLE - side for side in (height, width))
     if right:
         image = F.pad(image, (0, right, 0, 0), mode="reflect" if right < width else "replicate")
     if bottom:

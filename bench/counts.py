@@ -1,0 +1,64 @@
+"""The report for a machine with no GPU: what the Triton path would launch and move, and what its kernels cost."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from . import compiler, costs, traffic
+from .cases import CASES
+from .parity import MODES
+
+SIZE = (1, 1088, 1920)
+PIXELS = SIZE[1] * SIZE[2]
+
+
+def count(name: str, compile_kernels: bool) -> dict[str, Any]:
+    """One case at `SIZE` in bf16. Every figure is for one pixel of the image."""
+    with torch.device("meta"):
+        case = CASES[name](*SIZE)
+    traces = {side: traffic.trace(case, MODES["bf16"], fast=side == "fast") for side in ("fast", "eager")}
+    totals, kernels = [], []
+    for direction in ("forward", "backward"):
+        row: dict[str, Any] = {"case": name, "pass": direction}
+        for side, trace in traces.items():
+            launches = getattr(trace, direction)
+            row |= {f"{side}_launches": len(launches), f"{side}_bytes": sum(x.bytes for x in launches) / PIXELS}
+        if compile_kernels:
+            launches = getattr(traces["fast"], direction)
+            rows = [{"case": name, "pass": direction, **kernel} for kernel in kernel_rows(launches)]
+            library = sum(x.bytes for x in launches if x.kernel is None) / costs.RATES["memory"]
+            row["bound_us"] = sum(kernel["bound_us"] for kernel in rows) + library * 1e6
+            kernels += rows
+        totals.append(row)
+    return {"totals": totals, "kernels": kernels}
+
+
+def kernel_rows(launches: list[traffic.Launch]) -> list[dict[str, Any]]:
+    """One row for each kernel and width, summed over its launches."""
+    groups = defaultdict(list)
+    for launch in launches:
+        if launch.kernel is not None:
+            groups[launch.name.removesuffix("_kernel"), launch.settings.get("CHANNELS")].append(launch)
+    rows = []
+    for (name, channels), group in groups.items():
+        estimates = [costs.estimate(launch) for launch in group]
+        binaries = [compiler.examine(launch, "sm_90") for launch in group]
+        rows.append(
+            {
+                "kernel": name,
+                "channels": channels,
+                "launches": len(group),
+                "bytes": sum(x.bytes for x in estimates) / PIXELS,
+                "requested_bytes": sum(x.requested_bytes for x in estimates) / PIXELS,
+                "instructions": sum(x.instructions.total() for x in estimates) / PIXELS,
+                "tensor_multiply_adds": sum(x.multiply_adds for x in estimates) / PIXELS,
+                "registers": max(x.registers for x in binaries),
+                "spilled_bytes": max(x.spilled_bytes for x in binaries),
+                "shared_kb": max(x.shared_bytes for x in binaries) / 1024,
+                "wide_access": all(x.wide_access for x in binaries),
+                "bound_us": sum(x.bound()[0] for x in estimates) * 1e6,
+                "bound_by": max(x.bound() for x in estimates)[1],
+            }
+        )
+    return rows

@@ -1,0 +1,62 @@
+"""Which measurements a run takes, and in what order."""
+
+from dataclasses import dataclass
+
+from .cases import CASES
+
+OURS = "pixie_fast"
+EAGER = ("eager", "eager-channels-last")
+COMPILED = ("compile", "compile-nchw", "max-autotune")
+VARIANTS = (OURS, *EAGER, *COMPILED)
+Size = tuple[int, int, int]  # batch, height, width
+
+
+@dataclass(frozen=True)
+class Workload:
+    case: str
+    size: Size
+    backward: bool
+
+    def __str__(self) -> str:
+        return f"{self.case} {'x'.join(map(str, self.size))} {'forward+backward' if self.backward else 'forward'}"
+
+
+def default_sizes(case: str, backward: bool, gpu: bool, quick: bool) -> list[Size]:
+    if not case.startswith("model"):
+        return [(1, 1088, 1920) if gpu else (1, 256, 256) if quick else (1, 448, 640)]
+    if quick and not gpu:
+        return [(1, 128, 128)]
+    if backward:
+        return [(8 if gpu else 2, 256, 256)]
+    return [(1, 1080, 1920), (1, 400, 600)] if gpu and not quick else [(1, 400, 600)]
+
+
+def workloads(cases: list[str], passes: list[bool], size: Size | None, gpu: bool, quick: bool) -> list[Workload]:
+    return [
+        Workload(case, each, backward)
+        for case in cases or CASES
+        for backward in passes
+        for each in ([size] if size else default_sizes(case, backward, gpu, quick))
+    ]
+
+
+def schedule(work: list[Workload], variants: list[str], gpu: bool, quick: bool) -> list[tuple[Workload, str]]:
+    """Cheap and central measurements first, so that a run that is cut short still has them."""
+    jobs = [(each, variant) for each in work for variant in variants or VARIANTS]
+    if not variants:
+        jobs = [job for job in jobs if wanted(*job, gpu, quick)]
+
+    def rank(job: tuple[Workload, str]) -> tuple[int, bool, bool]:
+        each, variant = job
+        if variant not in COMPILED:
+            return -1, False, False
+        return COMPILED.index(variant), each.case == "model" and gpu, each.case.startswith("model")
+
+    return sorted(jobs, key=rank)
+
+
+def wanted(workload: Workload, variant: str, gpu: bool, quick: bool) -> bool:
+    """Compiling the whole model takes minutes, and max-autotune is for GPUs."""
+    if quick:
+        return variant not in COMPILED or (variant == "compile" and not workload.case.startswith("model"))
+    return gpu or variant != "max-autotune"

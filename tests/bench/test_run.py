@@ -1,0 +1,105 @@
+"""The benchmark's own logic. No test here asserts a speed."""
+
+import json
+import os
+import time
+
+import pytest
+import torch
+import typer
+from typer.testing import CliRunner
+
+from bench import measure, plan, report, timing
+from bench.worker import Worker
+from pixie_fast import ops
+
+from ..support import DEVICE, python
+
+SETTINGS = measure.Settings(DEVICE, "fp32", graphs=False, duration=0.01)
+WORKLOAD = plan.Workload("gated_residual", (1, 16, 16), backward=True)
+
+
+def test_a_filtered_run_writes_its_table_json_and_plot(tmp_path):
+    options = "--case rms_norm_modulate --variant pixie_fast --variant eager --forward --size 2x30x50 --quick --counts"
+    printed = python("bench/run.py", *options.split(), "--out", tmp_path / "results.json")
+    results = json.loads((tmp_path / "results.json").read_text())
+    ours, eager = results["timings"]
+    assert ours["workload"] == "rms_norm_modulate 2x30x50 forward" and ours["parity_error_over_bound"] <= 1
+    assert ours["p20_ms"] <= ours["p50_ms"] <= ours["p80_ms"]
+    assert ours["over_eager"] == eager["p50_ms"] / ours["p50_ms"] and "over_compile" not in ours
+    element = 4 if DEVICE.type == "cpu" else 2
+    assert ours["gb_per_s"] * ours["p50_ms"] * 1e6 == pytest.approx(4 * 2 * 30 * 50 * 32 * element)
+    forward = results["kernels"][0]
+    assert forward["bytes"] == forward["requested_bytes"] == 4 * 32 * 2 and forward["bound_by"] == "memory"
+    assert results["machine"]["versions"]["torch"] and results["machine"]["hardware"] in printed
+    assert ("No GPU" in printed) == (DEVICE.type == "cpu") and "Counts, not timings" in printed
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_cost_of_a_kernel_with_nested_loops():
+    """GDFN at C = 32 runs six blocks of 16 + 16 hidden channels on nine taps and the bias, and projects each block."""
+    script = """
+import json
+from bench.counts import count
+print(json.dumps(count("layer_norm_gdfn", True)["kernels"]))
+"""
+    kernel = next(row for row in json.loads(python("-c", script)) if row["kernel"] == "gdfn_fwd")
+    centring = 3 * 32 * 32
+    assert kernel["tensor_multiply_adds"] == pytest.approx(6 * (32 * (9 * 32 + 16) + 16 * 32) + centring, rel=0.02)
+
+
+def test_a_wrong_op_is_not_timed(monkeypatch):
+    monkeypatch.setattr(ops, "gated_residual", lambda x, gate, update: x + 1.001 * gate * update)
+    measure.parity.cache_clear()
+    row = measure.measure(WORKLOAD, plan.OURS, SETTINGS)
+    assert row.keys() == {"status"} and row["status"].startswith("no parity")
+
+
+def test_out_of_memory_is_a_row():
+    huge = plan.Workload("gated_residual", (1 << 20, 1 << 12, 1 << 12), backward=False)
+    assert measure.measure(huge, "eager", SETTINGS) == {"status": "out of memory"}
+
+
+def test_a_crash_an_error_and_a_deadline_are_rows():
+    worker = Worker(time.monotonic() + 300)
+    assert worker.run(os._exit, 9)["status"].startswith("killed")
+    assert worker.run(int, "x")["status"].startswith("failed: ValueError")
+    assert worker.run(dict, [("status", "ok")]) == {"status": "ok"}
+    worker.deadline = time.monotonic() + 0.2
+    assert worker.run(time.sleep, 1000) == worker.run(dict) == {"status": "out of time"}
+
+
+def test_speed_ups_are_over_the_fastest_baseline_that_finished():
+    times = {"pixie_fast": 2, "eager": 20, "eager-channels-last": 12, "compile": 8, "compile-nchw": 6}
+    rows = [{"workload": "w", "variant": name, "status": "ok", "p50_ms": ms, "gb_per_s": 50} for name, ms in times.items()]
+    rows.append({"workload": "w", "variant": "max-autotune", "status": "out of memory"})
+    report.add_ratios({"timings": rows, "machine": {"copy_gb_per_s": 200}})
+    assert (rows[0]["over_eager"], rows[0]["over_compile"], rows[0]["share_of_copy"]) == (6, 3, 0.25)
+
+
+def test_peak_memory():
+    def call():
+        kept = torch.ones(1 << 20, device=DEVICE)
+        for _ in range(3):
+            kept.neg()
+
+    assert timing.peak_bytes(call, DEVICE) == pytest.approx(8 << 20, rel=0.01)
+
+
+def test_a_gpu_run_takes_our_rows_before_any_compile():
+    jobs = plan.schedule(plan.workloads([], [False, True], None, gpu=True, quick=False), [], gpu=True, quick=False)
+    compiled = [variant in plan.COMPILED for _, variant in jobs]
+    assert compiled == sorted(compiled) and {variant for _, variant in jobs} == set(plan.VARIANTS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--case nothing", "'nothing' is not one of"), ("--size 3x4", "not BATCHxHEIGHTxWIDTH"), ("--size 1x20x20", "multiples of 16")],
+)
+def test_wrong_options_are_named(options, message):
+    from bench.run import main
+
+    app = typer.Typer(rich_markup_mode=None)
+    app.command()(main)
+    result = CliRunner().invoke(app, options.split())
+    assert result.exit_code == 2 and message in result.output

@@ -1,0 +1,74 @@
+"""The kernels run on the GPU where there is one, and otherwise in Triton's interpreter, made strict."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before pixie_fast or Triton is imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from triton.runtime.jit import KernelInterface
+
+import pixie_fast
+from pixie_fast.kernels import launch
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=5, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    from bench import interpreter
+
+    interpreter.install()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def strict(monkeypatch):
+    """Seeded, with exact fp32, and with NaN in every `torch.empty` so that a value that no kernel wrote shows."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(launch, "vendor", lambda device: "nvidia")  # so that the interpreter models TF32
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Selects the Triton backend, and lists the name of each kernel that is then launched."""
+    names = []
+    original = KernelInterface.__getitem__
+
+    def record(kernel, grid):
+        names.append(kernel.fn.__name__)
+        return original(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    with pixie_fast.backend("triton"):
+        yield names
+
+
+@pytest.fixture
+def long_loops(monkeypatch):
+    """Few programs share each sum, so that a small input takes several trips round every loop."""
+    monkeypatch.setattr(launch, "SUM_PROGRAMS", 2)
+
+
+@pytest.fixture
+def random_encoders(monkeypatch):
+    """Encoders are built without their download."""
+    import timm
+
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))

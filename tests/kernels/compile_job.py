@@ -1,0 +1,31 @@
+"""Compiles what some cases launch, for one target, and prints the findings as JSON. It runs outside the interpreter."""
+
+import json
+import sys
+from dataclasses import asdict
+
+import torch
+
+from bench import cases, compiler, traffic
+from bench.parity import MODES
+
+
+def launches(target, mode, name, size, options):
+    with torch.device("cpu" if MODES[mode].autocast else "meta"):
+        case = cases.CASES[name](*size, **options)
+    return traffic.trace(case, MODES[mode], nvidia=compiler.is_nvidia(target)).kernels
+
+
+def main(target, jobs):
+    findings = {}
+    for index, job in enumerate(jobs):
+        for launch in launches(target, *job):
+            code = compiler.build(launch, target).hash
+            if code not in findings:
+                binary = asdict(compiler.examine(launch, target)) | {"assembly": None}
+                findings[code] = {"kernel": launch.name, "settings": launch.settings, "job": index, **binary}
+    print(json.dumps(list(findings.values())))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))

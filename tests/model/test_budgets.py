@@ -1,0 +1,66 @@
+"""The counted budgets, at 1088 x 1920 in bf16 and without the encoder. Counts are the same on every machine."""
+
+import functools
+
+import pytest
+import torch
+
+from bench import cases, traffic
+from bench.parity import MODES
+
+PIXELS = 1088 * 1920
+PASS = PIXELS * 32 * 2  # one read or write of a 32-channel map
+
+
+@functools.cache
+def trace(name, mode="bf16", **options):
+    torch.use_deterministic_algorithms(False)  # which would fill every new tensor
+    with torch.device("meta"):
+        case = cases.CASES[name](1, 1088, 1920)
+    return traffic.trace(case, MODES[mode], **options)
+
+
+def moved(launches):
+    return sum(launch.bytes for launch in launches)
+
+
+def test_the_counter_on_a_known_case():
+    assert moved(trace("gated_residual").forward) == 4 * PASS
+    assert moved(trace("gated_residual", fast=False).forward) == 6 * PASS
+    assert trace("gated_residual").saved_bytes == 2 * PASS
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(("name", "passes"), [("dppb", 4), ("denoising_block", 5.5)])
+def test_block_traffic(name, passes, training):
+    assert 2 <= moved(trace(name, backward=training).forward) / PASS <= passes
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_model_traffic_and_launches(training):
+    forward = trace("model", backward=training).forward
+    assert moved(forward) / PIXELS <= 7500
+    assert len(forward) <= 250
+
+
+def test_no_map_changes_layout():
+    """Only the image itself, its tokens and the weights are ever copied."""
+    copies = [x for x in trace("model", backward=False).forward if "copy" in x.name or x.name == "aten.clone"]
+    assert max(x.bytes for x in copies) <= 2 * PIXELS * 3 * 2
+
+
+def test_saved_for_backward():
+    assert 1000 <= trace("model", "fp32").saved_bytes / PIXELS <= 5000
+
+
+def test_backward_traffic():
+    assert moved(trace("model").backward) <= moved(trace("model", fast=False).backward) / 3
+
+
+def test_the_field_op_never_builds_the_upsampled_map():
+    field = trace("modulation_field")
+    assert moved(field.forward) <= 1.11 * 6 * PASS and moved(field.backward) <= 1.3 * 6 * PASS
+
+
+def test_scc_never_builds_the_folded_map():
+    assert moved(trace("scc_attention").forward) <= 2.1 * PASS

@@ -1,0 +1,45 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench import cases
+
+ROOT = Path(__file__).parents[1]
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+# The smallest useful case of each op: (height, width, channels).
+SMALL = {
+    "modulation_field": (16, 32, 8),
+    "rms_norm_modulate": (5, 7, 8),
+    "gated_residual": (5, 7, 8),
+    "bias_gelu": (5, 7, 8),
+    "scc_attention": (32, 32, 4),
+    "layer_norm_mdta": (4, 7, 8),
+    "layer_norm_gdfn": (4, 7, 8),
+    "dppb": (16, 32, 8),
+}
+PATCHED = ("modulation_field", "scc_attention", "dppb")  # their sizes are whole patches
+every_op = pytest.mark.parametrize("op", [build.__name__ for build in cases.OPS])
+
+
+def small(op, batch=1):
+    return cases.CASES[op](batch, *SMALL[op]).to(DEVICE)
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    """Runs Python outside the interpreter of this process, and returns what it printed."""
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=inherited | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def assert_same(got, want):
+    assert got.keys() == want.keys()
+    for name in want:
+        assert torch.equal(got[name], want[name]), name
