@@ -90,7 +90,9 @@ def gated_residual(batch: int, height: int, width: int, channels: int = 32) -> C
 
 
 def bias_gelu(batch: int, height: int, width: int, channels: int = 64) -> Case:
-    return Case(randomise(Op("bias_gelu", {"bias": torch.empty(channels)})), maps((batch, channels, height, width), "x"))
+    return Case(
+        randomise(Op("bias_gelu", {"bias": torch.empty(channels)})), maps((batch, channels, height, width), "x")
+    )
 
 
 def scc_attention(
@@ -141,7 +143,16 @@ def model_with_encoder(batch: int, height: int, width: int) -> Case:
     return Case(randomise(module), {"image": torch.rand(batch, 3, height, width)}, frozen=("image",))
 
 
-OPS = (modulation_field, rms_norm_modulate, gated_residual, bias_gelu, scc_attention, layer_norm_mdta, layer_norm_gdfn, dppb)
+OPS = (
+    modulation_field,
+    rms_norm_modulate,
+    gated_residual,
+    bias_gelu,
+    scc_attention,
+    layer_norm_mdta,
+    layer_norm_gdfn,
+    dppb,
+)
 CASES: dict[str, Callable[..., Case]] = {
     build.__name__: build for build in (*OPS, denoising_block, model, model_with_encoder)
 }

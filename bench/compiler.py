@@ -55,7 +55,10 @@ def examine(launch: Launch, target: str) -> Binary:
 def examine_kernel(kernel: Any, target: str) -> Binary:
     if is_nvidia(target):
         tools = triton.knobs.nvidia
-        usage, assembly = dump(kernel, tools.cuobjdump.path, "-res-usage"), dump(kernel, tools.nvdisasm.path, "-c", "-gi")
+        usage, assembly = (
+            dump(kernel, tools.cuobjdump.path, "-res-usage"),
+            dump(kernel, tools.nvdisasm.path, "-c", "-gi"),
+        )
         registers, spilled = number(r"REG:(\d+)", usage), number(r"STACK:(\d+)", usage)
         patterns = (r"\b(LDG|LDGSTS|STG)\S*\.128", r"\bHG?MMA", r"\b(ATOMG?|REDG?)\.")
     else:

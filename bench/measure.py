@@ -81,7 +81,9 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
 def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
     case, mode, device = build(workload.case, workload.size, settings), MODES[settings.mode], settings.device
     if variant != OURS:  # which takes the case as it comes: channels-last maps, a planar image, and default weights
-        case = case.to(memory_format=torch.contiguous_format if variant in ("eager", "compile-nchw") else torch.channels_last)
+        case = case.to(
+            memory_format=torch.contiguous_format if variant in ("eager", "compile-nchw") else torch.channels_last
+        )
     module: Any = case.fast() if variant == OURS else case.reference
     inputs = [x.detach().requires_grad_(workload.backward and not case.whole_model) for x in case.inputs.values()]
     leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]

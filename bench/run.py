@@ -41,7 +41,9 @@ def parse_size(text: str, cases: list[str]) -> plan.Size:
 
 
 def main(
-    quick: Annotated[bool, typer.Option("--quick", help="Small inputs and few baselines, within three minutes.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Small inputs and few baselines, within three minutes.")
+    ] = False,
     case: Annotated[list[str] | None, typer.Option(help=f"Only these: {', '.join(CASES)}.")] = None,
     variant: Annotated[list[str] | None, typer.Option(help=f"Only these: {', '.join(plan.VARIANTS)}.")] = None,
     backward: Annotated[bool | None, typer.Option("--backward/--forward", help="Only this pass.")] = None,
@@ -51,11 +53,15 @@ def main(
     timings: Annotated[bool, typer.Option(help="Take the timings.")] = True,
     counts: Annotated[bool | None, typer.Option(help="Count the kernels' costs. Default: if there is no GPU.")] = None,
     minutes: Annotated[float | None, typer.Option(help="Time limit. Default: 10 on a GPU, else 60.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The JSON file; the plot goes beside it. Default: bench/out/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The JSON file; the plot goes beside it. Default: bench/out/.")
+    ] = None,
 ) -> None:
     """Checks parity, then times pixie_fast beside eager PyTorch and torch.compile."""
     gpu, cases, variants = torch.cuda.is_available(), case or [], variant or []
-    settings = Settings(torch.device("cuda" if gpu else "cpu"), mode or ("bf16" if gpu else "fp32"), gpu and graphs, 0.2 if quick else 1)
+    settings = Settings(
+        torch.device("cuda" if gpu else "cpu"), mode or ("bf16" if gpu else "fp32"), gpu and graphs, 0.2 if quick else 1
+    )
     one_of("--case", cases, CASES)
     one_of("--variant", variants, plan.VARIANTS)
     one_of("--mode", [settings.mode], MODES)
@@ -65,7 +71,10 @@ def main(
     out = out or Path(__file__).with_name("out") / f"{datetime.now():%Y%m%d-%H%M%S}.json"
     out.parent.mkdir(parents=True, exist_ok=True)
 
-    console, log = Console(width=None if sys.stdout.isatty() else 170, highlight=False, markup=False), Console(stderr=True, markup=False)
+    console, log = (
+        Console(width=None if sys.stdout.isatty() else 170, highlight=False, markup=False),
+        Console(stderr=True, markup=False),
+    )
     if not gpu:
         console.print("No GPU: the timings are of the portable path. The Triton kernels are only counted.")
     results: dict[str, Any] = {"machine": describe(settings), "timings": [], "totals": [], "kernels": []}
@@ -90,7 +99,9 @@ def main(
     if any(row["status"] == "ok" for row in results["timings"]):
         report.plot(results, out.with_suffix(".png"))
     console.print(f"Saved {out}")
-    if any(row["variant"] == plan.OURS and row["status"].startswith(("no parity", "failed")) for row in results["timings"]):
+    if any(
+        row["variant"] == plan.OURS and row["status"].startswith(("no parity", "failed")) for row in results["timings"]
+    ):
         raise typer.Exit(1)
 
 

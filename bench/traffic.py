@@ -25,6 +25,7 @@ from pixie_fast.ops import dispatch
 from .cases import Case
 from .parity import Mode
 
+FAMILIES = {"sm_90": "hopper", "gfx942": "amd"}
 aten = torch.ops.aten
 NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view}
 
@@ -111,13 +112,13 @@ def as_cudnn(func: Any, args: Any, out: Any) -> Any:
 
 
 @contextmanager
-def recording(nvidia: bool = True, strict: bool = False) -> Iterator[list[Launch]]:
-    """Every op takes the Triton backend, as on an NVIDIA GPU or else an AMD one, but nothing runs."""
+def recording(target: str = "sm_90", strict: bool = False) -> Iterator[list[Launch]]:
+    """Every op takes the Triton backend, with the launch settings of `target`, but nothing runs."""
     recorder = Recorder(strict)
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
         mock.patch.object(dispatch, "device_gap", lambda device: None),
-        mock.patch.object(launch, "vendor", lambda device: "nvidia" if nvidia else "amd"),
+        mock.patch.object(launch, "family", lambda device: FAMILIES.get(target, "nvidia")),
         pixie_fast.backend("triton"),
         recorder,
     ):
@@ -135,7 +136,7 @@ class Trace:
         return [x for x in self.forward + self.backward if x.kernel is not None]
 
 
-def trace(case: Case, mode: Mode, *, fast: bool = True, backward: bool = True, nvidia: bool = True) -> Trace:
+def trace(case: Case, mode: Mode, *, fast: bool = True, backward: bool = True, target: str = "sm_90") -> Trace:
     """Build a large `case` under `torch.device("meta")`, so that it is never allocated.
 
     Autocast passes over meta tensors, so an autocast mode is traced on the CPU, where torch operators really run.
@@ -149,7 +150,7 @@ def trace(case: Case, mode: Mode, *, fast: bool = True, backward: bool = True, n
         saved[x.untyped_storage()._cdata] = x.untyped_storage().nbytes()
         return x
 
-    with mode.multiplying(), torch.set_grad_enabled(backward), recording(nvidia, strict=fast) as launches:
+    with mode.multiplying(), torch.set_grad_enabled(backward), recording(target, strict=fast) as launches:
         with mode.casting(torch.device("cpu")), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
             out = module(*inputs)
         count = len(launches)

@@ -32,7 +32,7 @@ def normal_tail(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     The minimax fits put GELU within 1e-4 for a result in bf16, and otherwise within 1e-6. That takes one
     special-function instruction, where `erf` takes tens of ordinary ones.
     """
-    if DTYPE == tl.bfloat16:
+    if tl.bfloat16 == DTYPE:
         C: tl.constexpr = (-1.1414166819, -0.4871427963, -0.0280665723)
     else:
         C: tl.constexpr = (-1.1510269288, -0.4594924002, -0.0522697953, 0.0072552183, -0.0004967986)

@@ -20,7 +20,7 @@ from torch import Tensor
 from ..reference.functional import LAYER_NORM_EPS
 from .activations import centre, rms_normalise
 from .launch import block, cdiv, dense, kernel, launch, new_map, new_sums, precision, splits
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_tile
 
 EPS = tl.constexpr(LAYER_NORM_EPS)
 SLACK = tl.constexpr(128)  # the most by which a tile overhangs its group
@@ -97,9 +97,7 @@ def window_row(source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr) -> tl.
 
 
 @triton.jit
-def open_window(
-    source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr, ROLLING: tl.constexpr
-) -> tl.tuple:
+def open_window(source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr, ROLLING: tl.constexpr) -> tl.tuple:
     """The window of the row above `place`, but for its top row, which the first `slide_window` drops."""
     if ROLLING:
         above = window_row(source, moved(place, -1, 0), CHANNELS)

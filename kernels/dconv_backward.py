@@ -9,7 +9,7 @@ from .activations import centre, rms_normalise, rms_normalise_grad
 from .dconv import EPS, Dconv, Norm, Source, moved, pixels, program_place, stepped, unpadded
 from .launch import Grads, block, cdiv, kernel, launch, new_map, new_sums, splits
 from .partial_sums import weight_grad
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile
 
 
 @kernel
@@ -139,7 +139,9 @@ def dconv_backward(
     if not any(needs[:3]):
         return None, None, None, *d_convolutions
 
-    count, block_p = batch * height * width, block(4096 // dconv.block_c, 128)
+    count, block_p = batch * height * width, block(8192 // dconv.block_c // x.element_size(), 128)
+    if block_p < 64:  # a short tile's warps sit side by side, and each needs its own columns
+        block_p = 16
     programs = splits(cdiv(count, block_p), 1)
     d_x = new_map(x) if needs[0] else None
     d_norm = [new_sums(x, programs, channels) if need else None for need in needs[1:3]]
@@ -147,6 +149,6 @@ def dconv_backward(
     launch(
         dconv_pointwise_bwd_kernel, (programs,), d_hidden, dconv.pointwise, *around, d_x, *d_norm, count,
         BLOCK_C=dconv.block_c, BLOCK_P=block_p, BLOCK_O=block_o, PRECISION=dconv.precision,
-        num_warps=4 if channels <= 256 else 8, **dconv.sizes,
+        num_warps=4 if channels <= 32 else 8, **dconv.sizes,
     )  # fmt: skip
     return d_x, *((None, None) if norm is None else map(weight_grad, d_norm, norm)), *d_convolutions

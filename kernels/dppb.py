@@ -18,11 +18,11 @@ from torch import Tensor
 
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights
 from .activations import rms_normalise
-from .ffn import ffn, ffn_settings
+from .ffn import ffn, ffn_arguments
 from .field import field, open_row, open_strip, strip_settings, tabulate
-from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, new_sums, precision, splits
+from .launch import block, cdiv, channels_last, has_large_tiles, kernel, launch, new_map, new_sums, precision, splits
 from .scc import Compaction
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, store_pixels
 
 EPS = tl.constexpr(RMS_NORM_EPS)
 
@@ -102,7 +102,9 @@ def dppb_compress_kernel(
             store_pixels(u, out, at, channel, CHANNELS)
         else:
             part = dot(tl.reshape(u.to(weights.dtype), (TOKENS, PATCH * BLOCK_C)), weights, None, PRECISION)
-            store_pixels(part, out, ((line.to(tl.int64) * token_rows + token_row) * width, token, token < width), lane, DIM)
+            store_pixels(
+                part, out, ((line.to(tl.int64) * token_rows + token_row) * width, token, token < width), lane, DIM
+            )
 
 
 @kernel
@@ -116,6 +118,7 @@ def dppb_ffn_kernel(
     fc1_bias: tl.tensor,
     fc2_weight: tl.tensor,
     fc2_bias: tl.tensor,
+    hidden: int,
     out: tl.tensor,
     token_rows: int,
     height: int,
@@ -141,7 +144,8 @@ def dppb_ffn_kernel(
         folded, used = folded_index(line, CHANNELS, BLOCK_C, PATCH)
         weights = load_tile(expand, folded, used, lane, DIM)
     # With no weight to keep, a program takes one row, and holds nothing in registers for the next.
-    for token_row in range(first, first + 1 if expand is None else end):
+    for step in range(1 if expand is None else end - first):
+        token_row = first + step
         at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
         values = load_pixels(x, at, channel, CHANNELS).to(tl.float32)
         if expand is not None:
@@ -155,7 +159,9 @@ def dppb_ffn_kernel(
         if BLOCK_C > 32:  # wait in the cache, not in registers, while the FFN runs
             store_pixels(values, out, at, channel, CHANNELS)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
-        result = ffn(u, None, (fc1_weight, fc1_bias, fc2_weight, fc2_bias), CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
+        result = ffn(
+            u, None, (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden), CHANNELS, HIDDEN, BLOCK_H, PRECISION
+        )[0]
         result *= field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
         if BLOCK_C > 32:
             tl.debug_barrier()
@@ -163,12 +169,17 @@ def dppb_ffn_kernel(
         store_pixels(values + result, out, at, channel, CHANNELS)
 
 
-def tile_settings(x: Tensor, m: Tensor, elements: int) -> dict[str, Any]:
-    """The constexprs for strips of at most `elements` values a row, and one warp for each 16 pixels."""
-    block_c = block(x.shape[1])
-    tokens = max(2, min(8, elements // (PATCH * block_c)))
-    sizes = {"CHANNELS": x.shape[1], "BLOCK_C": block_c, "PRECISION": precision(m)}
-    return sizes | strip_settings(tokens, PATCH) | {"num_warps": max(4, tokens)}
+def tile_settings(x: Tensor, m: Tensor, tokens: int, warps: int) -> dict[str, Any]:
+    sizes = {"CHANNELS": x.shape[1], "BLOCK_C": block(x.shape[1]), "PRECISION": precision(m), "num_warps": warps}
+    return sizes | strip_settings(tokens, PATCH)
+
+
+def sweep_settings(x: Tensor, m: Tensor) -> tuple[dict[str, Any], int]:
+    """The constexprs of the kernels that hold a row through the FFN, and the hidden channels in one of its blocks."""
+    row_bytes = block(x.shape[1]) * m.element_size()
+    if row_bytes <= 128 or (x.shape[1] == 128 and has_large_tiles(m)):
+        return tile_settings(x, m, 8, 8), 32 if row_bytes <= 128 else 16
+    return tile_settings(x, m, 2, 4), 128 // m.element_size() // (1 if row_bytes <= 256 else 2)
 
 
 def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ...]:
@@ -176,7 +187,8 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
     x, out, (batch, _, height, width) = channels_last(x), new_map(x), m.shape
     knots = tabulate(m, weights.smooth_weight, weights.smooth_bias, PATCH)
     dim = 1 if weights.attention is None else weights.attention.compress_bias.shape[0]
-    settings = tile_settings(x, m, 16384 if m.element_size() == 2 else 4096) | {"DIM": dim, "BLOCK_D": block(dim)}
+    settings, block_h = sweep_settings(x, m)
+    settings |= {"DIM": dim, "BLOCK_D": block(dim)}
     programs_a_row = cdiv(width, settings["TOKENS"]) * PATCH
     steps = max(1, cdiv(batch * height, splits(cdiv(batch * height, 4), programs_a_row // 4)))
     grid, sizes = (programs_a_row * cdiv(batch * height, steps),), (batch * height, height, width, steps)
@@ -199,7 +211,7 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
     if update[1] is None:
         grid, sizes = (programs_a_row * batch * height,), (batch * height, height, width, 1)
     launch(
-        dppb_ffn_kernel, grid, x, knots, *update, *dense(*weights.ffn), out, *sizes,
-        num_stages=2, **ffn_settings(weights.fc1_weight), **settings,
+        dppb_ffn_kernel, grid, x, knots, *update, *ffn_arguments(weights), out, *sizes,
+        HIDDEN=weights.fc1_bias.shape[0], BLOCK_H=block_h, num_stages=2, **settings,
     )  # fmt: skip
     return out, *saved

@@ -6,6 +6,7 @@ knots and is never stored.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,13 +14,15 @@ from torch import Tensor
 
 from ..reference.functional import PATCH, DPPBWeights
 from .activations import rms_normalise, rms_normalise_grad
-from .dppb import EPS, add_attention, modulate, tile_settings
-from .ffn import ffn, ffn_settings, ffn_weight_grads
+from .dppb import EPS, add_attention, modulate, sweep_settings, tile_settings
+from .ffn import ffn, ffn_arguments, ffn_weight_grads
 from .field import band_programs, field, open_row, open_strip, program_band, tabulate
-from .field_backward import add_field_grad, knots_backward, knot_slot, new_knot_grads, store_sums
-from .launch import Grads, channels_last, dense, kernel, launch, new_map
+from .field_backward import add_field_grad, knot_slot, knots_backward, new_knot_grads, store_sums
+from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map
 from .scc import Compaction
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import load_pixels, side_by_side, store_pixels
+
+NO_FFN = (None, None, None, None, 0)
 
 
 @triton.jit
@@ -50,6 +53,7 @@ def dppb_ffn_bwd_kernel(
     fc1_bias: tl.tensor,
     fc2_weight: tl.tensor,
     fc2_bias: tl.tensor,
+    hidden: int,
     result: tl.tensor,  # out: the FFN's value
     d_modulated: tl.tensor,  # out: the gradient of its input
     height: int,
@@ -72,7 +76,7 @@ def dppb_ffn_bwd_kernel(
     at, row = open_row(knots, strip, line // (height * PATCH), line % (height * PATCH), PATCH)
     values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
     u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
-    weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias)
+    weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
     if BLOCK_C > 64:  # one sum at a time
         store_pixels(ffn(u, None, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0], result, at, channel, CHANNELS)
     gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
@@ -93,6 +97,7 @@ def dppb_step_bwd_kernel(
     fc1_bias: tl.tensor,
     fc2_weight: tl.tensor,
     fc2_bias: tl.tensor,
+    hidden: int,
     result: tl.tensor,  # else F's value
     d_modulated: tl.tensor,  # and the gradient of its input
     d_x: tl.tensor,  # this and the rest are outputs, or None
@@ -123,7 +128,9 @@ def dppb_step_bwd_kernel(
     zeros, sums, slots = tl.zeros((TERMS, column.shape[0]), tl.float32), (), ()
     for k in tl.static_range(0 if d_knots is None else PARTS):
         sums += ((zeros, zeros),)
-        slots += (knot_slot(d_knots, (k + column // BLOCK_C) * CHANNELS + column % BLOCK_C, used, TERMS, CHUNKS * CHANNELS),)
+        slots += (
+            knot_slot(d_knots, (k + column // BLOCK_C) * CHANNELS + column % BLOCK_C, used, TERMS, CHUNKS * CHANNELS),
+        )
     for y in range(first, last + 1):
         at, row = open_row(knots, strip, image, y, PATCH)
         values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
@@ -135,7 +142,7 @@ def dppb_step_bwd_kernel(
         if d_result is not None:
             store_pixels(d_value, d_result, at, channel, CHANNELS)
         if fc1_weight is not None:
-            weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias)
+            weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
             value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
         else:
             value = load_pixels(result, at, channel, CHANNELS).to(tl.float32)
@@ -145,7 +152,9 @@ def dppb_step_bwd_kernel(
         if d_knots is not None:
             d_fields = ((d_u * normed).to(u.dtype), d_u.to(u.dtype), (d_out * value).to(u.dtype))
             if PARTS == 1:
-                d_fields = (side_by_side(side_by_side(d_fields[0], d_fields[1]), side_by_side(d_fields[2], d_fields[2])),)
+                d_fields = (
+                    side_by_side(side_by_side(d_fields[0], d_fields[1]), side_by_side(d_fields[2], d_fields[2])),
+                )
             for k in tl.static_range(PARTS):
                 sums = sums[1:] + (add_field_grad(sums[0], d_fields[k], strip, y, slots[k], PATCH, PRECISION),)  # noqa: RUF005
         d_normed = d_u * field(row, SCALE, channel, None, CHANNELS, CHUNKS, PRECISION)
@@ -164,12 +173,14 @@ def dppb_backward(
 ) -> Grads:
     """The gradients of `x`, of `m` and of each weight."""
     need_x, need_field, need_ffn, need_scc = needs[0], needs[1:4], needs[4:8], needs[8:]
-    grad, x, layers = channels_last(grad), channels_last(x), dense(*weights.ffn)
+    grad, x, layers = channels_last(grad), channels_last(x), ffn_arguments(weights)
     knots = tabulate(m, weights.smooth_weight, weights.smooth_bias, PATCH)
     batch, _, height, width = m.shape
     chunks = m.shape[1] // x.shape[1]
-    common = {"CHUNKS": chunks, "num_stages": 4 // m.element_size(), **ffn_settings(weights.fc1_weight)}
-    settings = tile_settings(x, m, 4096) if x.shape[1] <= 32 else tile_settings(x, m, 0) | {'num_warps': 4 if x.shape[1] <= 64 else 8}
+    sweep, block_h = sweep_settings(x, m)
+    common = {"CHUNKS": chunks, "HIDDEN": layers[4], "BLOCK_H": block_h, "num_stages": 4 // m.element_size()}
+    narrow = x.shape[1] <= 32
+    settings = sweep if narrow else tile_settings(x, m, 2, block(x.shape[1]) // 16)
     strip = {name: settings[name] for name in ("PATCH", "TOKENS", "TERMS")}
     d_knots = new_knot_grads(m, strip) if any(need_field) else None
 
@@ -179,19 +190,18 @@ def dppb_backward(
     def chunks_of(table: Tensor | None, first: int, end: int) -> Tensor | None:
         return None if table is None else table[..., first * x.shape[1] : end * x.shape[1]]
 
-    def step(grad: Tensor, *tensors: Tensor | None) -> None:
+    def step(grad: Tensor, *tensors: Any) -> None:
         launch(dppb_step_bwd_kernel, (band_programs(m, strip),), grad, x, *tensors, height, width, **settings, **common)
 
     late = chunks_of(knots, max(0, chunks - 4), chunks)
     scc = None if weights.attention is None else Compaction(x.shape, weights.attention, PATCH)
     update = None if scc is None else scc.expand(saved[1])
-    branch: Sequence[Tensor | None] = (*layers, None, None)
-    if settings["BLOCK_C"] > 32:
-        branch = (None, None, None, None, new(True), new(True))
-        wide = tile_settings(x, m, 16384 if m.element_size() == 2 else 4096)
+    branch: Sequence[Any] = (*layers, None, None)
+    if not narrow:
+        branch = (*NO_FFN, new(True), new(True))
         launch(
-            dppb_ffn_bwd_kernel, (batch * height * PATCH * -(-width // wide["TOKENS"]),),
-            grad, x, late, update, *layers, *branch[4:], height, width, **wide, **common,
+            dppb_ffn_bwd_kernel, (batch * height * PATCH * cdiv(width, sweep["TOKENS"]),),
+            grad, x, late, update, *layers, *branch[5:], height, width, **sweep, **common,
         )  # fmt: skip
     through_attention = scc is not None and (need_x or any(need_field) or any(need_scc[:2]))
     d_x, d_update = new(need_x or through_attention, x), new(through_attention or any(need_scc))
@@ -199,7 +209,7 @@ def dppb_backward(
     step(grad, late, update, *branch, d_x, chunks_of(d_knots, chunks - 3, chunks), modulated, d_result, d_update)
     d_ffn: Grads = (None,) * 4
     if modulated is not None and d_result is not None:
-        d_ffn = ffn_weight_grads(modulated, d_result, layers, need_ffn)
+        d_ffn = ffn_weight_grads(modulated, d_result, layers[:4], need_ffn)
     del branch, modulated, d_result
 
     d_scc: Grads = (None,) * len(need_scc)
@@ -208,7 +218,7 @@ def dppb_backward(
         modulated = new(any(need_scc[:2]))
         if d_tokens is not None and d_x is not None:
             grad, d_x = d_x, new(need_x, x)
-            branch = (None, None, None, None, update, scc.input_grad(d_tokens))
+            branch = (*NO_FFN, update, scc.input_grad(d_tokens))
             step(grad, chunks_of(knots, 0, 3), None, *branch, d_x, chunks_of(d_knots, 0, 3), modulated, None, None)
         d_scc = (*scc.compress_grads(modulated, d_tokens, need_scc[:2]), *d_rest)
     d_field: Grads = (None,) * 3

@@ -1,6 +1,7 @@
 """The DPPB's per-pixel FFN, `fc2(GELU(fc1(u)))`, one block of hidden channels at a time. They are never stored.
 
-`weights` is (fc1_weight `[HIDDEN, CHANNELS]`, fc1_bias, fc2_weight `[CHANNELS, HIDDEN]`, fc2_bias).
+`weights` is (fc1_weight `[HIDDEN, CHANNELS]`, fc1_bias, fc2_weight `[CHANNELS, HIDDEN]`, fc2_bias, HIDDEN). That
+last is a run-time copy of the constexpr: a loop with a known end gets unrolled, and then spills.
 """
 
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference.functional import DPPBWeights
 from .activations import gelu
-from .launch import Grads, block, cdiv, kernel, launch, new_sums, precision, splits
+from .launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, splits
 from .partial_sums import weight_grad
 from .tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
@@ -38,7 +40,7 @@ def ffn(
     channel = tl.arange(0, u.shape[1])
     u = u.to(weights[0].dtype.element_ty)
     out, d_u = tl.zeros(u.shape, tl.float32), tl.zeros(u.shape, tl.float32)
-    for first in range(0, HIDDEN, BLOCK_H):
+    for first in range(0, weights[4], BLOCK_H):
         fc1, bias, fc2 = hidden_block(weights, first + tl.arange(0, BLOCK_H), channel, CHANNELS, HIDDEN)
         active, slope = gelu(dot(u, tl.trans(fc1), tl.broadcast_to(bias, (u.shape[0], BLOCK_H)), PRECISION), u.dtype)
         out = dot(active, tl.trans(fc2), out, PRECISION)
@@ -97,10 +99,9 @@ def ffn_weight_bwd_kernel(
         tl.store(d_fc2_bias + split * CHANNELS + channel, tl.sum(d_out_total, 0), mask=mask)
 
 
-def ffn_settings(fc1_weight: Tensor) -> dict[str, int]:
-    hidden, channels = fc1_weight.shape[:2]
-    block_h = block(min(hidden, 4096 // fc1_weight.element_size() // block(channels)), 32)
-    return {"HIDDEN": hidden, "BLOCK_H": block_h}
+def ffn_arguments(weights: DPPBWeights) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
+    fc1_weight, fc1_bias, fc2_weight, fc2_bias = dense(*weights.ffn)
+    return fc1_weight, fc1_bias, fc2_weight, fc2_bias, fc1_weight.shape[0]
 
 
 def ffn_weight_grads(u: Tensor, grad: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]) -> Grads:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, precision
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile
 
 
 @triton.jit

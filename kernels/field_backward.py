@@ -23,11 +23,13 @@ from .field import (
 )
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import weight_grad
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
 
 @triton.jit
-def knot_slot(d_knots: tl.tensor, column: tl.tensor, used: tl.tensor, TERMS: tl.constexpr, PITCH: tl.constexpr) -> tl.tuple:
+def knot_slot(
+    d_knots: tl.tensor, column: tl.tensor, used: tl.tensor, TERMS: tl.constexpr, PITCH: tl.constexpr
+) -> tl.tuple:
     """Where this program writes `column` of `d_knots`, which is `[B, bands, strips, 4, TERMS, PITCH]`."""
     offsets = tl.arange(0, TERMS)[:, None] * PITCH + column[None, :]
     return d_knots + tl.program_id(0).to(tl.int64) * (4 * TERMS * PITCH), offsets, used[None, :], TERMS * PITCH

@@ -11,7 +11,7 @@ from .dconv import Dconv, Norm, dconv, dconv_pair, open_window, pixels, program_
 from .dconv_backward import dconv_backward
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import weight_grad
-from .tiles import dot, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile
 
 
 @kernel

@@ -1,5 +1,6 @@
 """The host side that all kernels share: definition, launch, layout and precision."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,12 @@ Grads = tuple[Tensor | None, ...]
 # Programs that share a long sum. It is a constant, so the order of the sum is the same on every device.
 SUM_PROGRAMS = 512
 
-VENDOR_SETTINGS: dict[str | None, dict[str, int]] = {
-    "nvidia": {"maxnreg": 255},  # without a stated limit, ptxas spills a few registers to reach a round number
+# Added to every launch.
+FAMILY_SETTINGS: dict[str, dict[str, int]] = {
+    "hopper": {"maxnreg": 255},  # without a stated limit, ptxas spills a few registers to reach a round number
+    "nvidia": {"maxnreg": 255},
     "amd": {"num_warps": 4, "matrix_instr_nonkdim": 16},  # its warps are twice as wide; four may use every register
-    None: {},
+    "interpreter": {},
 }
 
 
@@ -26,16 +29,23 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
-def vendor(device: torch.device) -> str | None:
-    """Who made the GPU; None in the interpreter."""
-    return None if device.type != "cuda" else "nvidia" if torch.version.hip is None else "amd"
+@functools.cache
+def family(device: torch.device) -> str:
+    """Which launch settings suit the device. Hopper's tensor cores read weights from shared memory, not registers."""
+    if device.type != "cuda":
+        return "interpreter"
+    return "amd" if torch.version.hip else "hopper" if torch.cuda.get_device_capability(device)[0] == 9 else "nvidia"
+
+
+def has_large_tiles(x: Tensor) -> bool:
+    return family(x.device) == "hopper" and x.element_size() == 2
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **settings: Any) -> None:
     """Runs `kernel` on the device of its first argument. Only axis 0 of `grid` may pass 65,535."""
     if 0 not in grid:
         with torch.cuda.device_of(first):
-            kernel[grid](first, *args, **settings | VENDOR_SETTINGS[vendor(first.device)])
+            kernel[grid](first, *args, **settings | FAMILY_SETTINGS[family(first.device)])
 
 
 def cdiv(a: int, b: int) -> int:
@@ -55,7 +65,7 @@ def splits(tiles: int, programs_each: int) -> int:
 def precision(x: Tensor) -> str:
     """How fp32 dots run in an op on `x`: as cuDNN's convolutions do, and in a 16-bit op always on tensor cores."""
     allowed = x.dtype != torch.float32 or torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return "tf32" if allowed and vendor(x.device) == "nvidia" else "ieee"
+    return "tf32" if allowed and family(x.device) in ("hopper", "nvidia") else "ieee"
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from ..reference.functional import L2_NORM_EPS, MDTAWeights
 from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, pixels, program_place, slide_window, stepped
 from .launch import block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import sum_partials
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile
 
 EPS = tl.constexpr(L2_NORM_EPS)
 

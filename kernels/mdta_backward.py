@@ -12,7 +12,7 @@ from .dconv_backward import dconv_backward
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_sums
 from .mdta import EPS, head_columns, head_tile, qkv_dconv, summary_of
 from .partial_sums import sum_partials, weight_grad
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile
 
 
 @kernel

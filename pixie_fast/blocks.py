@@ -39,5 +39,9 @@ class DPPB(reference.DPPB):
     def forward(self, x: Tensor, prompt: Tensor) -> Tensor:
         check_map("x", x)
         grid = [side // reference.functional.PATCH for side in x.shape[2:]]
-        check_like(x, prompt=(prompt, (x.shape[0], PROMPT_DIM, *grid)), modulation=(self.modulation.weight, self.modulation.weight.shape))
+        check_like(
+            x,
+            prompt=(prompt, (x.shape[0], PROMPT_DIM, *grid)),
+            modulation=(self.modulation.weight, self.modulation.weight.shape),
+        )
         return ops.dppb(x, pointwise(prompt, self.modulation.weight, self.modulation.bias), self.weights)

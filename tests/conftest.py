@@ -38,7 +38,7 @@ def strict(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if not torch.cuda.is_available():
-        monkeypatch.setattr(launch, "vendor", lambda device: "nvidia")  # so that the interpreter models TF32
+        monkeypatch.setattr(launch, "family", lambda device: "hopper")  # its tiles, and TF32
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

@@ -38,5 +38,7 @@ with pixie_fast.backend("triton"):
     torch.testing.assert_close(pixie_fast.ops.gated_residual(x, x, x), pixie_fast.reference.functional.gated_residual(x, x, x))
 print(pixie_fast.kernels.__file__)
 """
-    printed = python("-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"), TRITON_INTERPRET=str(int(DEVICE.type == "cpu")))
+    printed = python(
+        "-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"), TRITON_INTERPRET=str(int(DEVICE.type == "cpu"))
+    )
     assert printed.startswith(str(tmp_path / "site"))

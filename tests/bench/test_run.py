@@ -71,7 +71,9 @@ def test_a_crash_an_error_and_a_deadline_are_rows():
 
 def test_speed_ups_are_over_the_fastest_baseline_that_finished():
     times = {"pixie_fast": 2, "eager": 20, "eager-channels-last": 12, "compile": 8, "compile-nchw": 6}
-    rows = [{"workload": "w", "variant": name, "status": "ok", "p50_ms": ms, "gb_per_s": 50} for name, ms in times.items()]
+    rows = [
+        {"workload": "w", "variant": name, "status": "ok", "p50_ms": ms, "gb_per_s": 50} for name, ms in times.items()
+    ]
     rows.append({"workload": "w", "variant": "max-autotune", "status": "out of memory"})
     report.add_ratios({"timings": rows, "machine": {"copy_gb_per_s": 200}})
     assert (rows[0]["over_eager"], rows[0]["over_compile"], rows[0]["share_of_copy"]) == (6, 3, 0.25)
@@ -94,7 +96,11 @@ def test_a_gpu_run_takes_our_rows_before_any_compile():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [("--case nothing", "'nothing' is not one of"), ("--size 3x4", "not BATCHxHEIGHTxWIDTH"), ("--size 1x20x20", "multiples of 16")],
+    [
+        ("--case nothing", "'nothing' is not one of"),
+        ("--size 3x4", "not BATCHxHEIGHTxWIDTH"),
+        ("--size 1x20x20", "multiples of 16"),
+    ],
 )
 def test_wrong_options_are_named(options, message):
     from bench.run import main

@@ -13,7 +13,7 @@ from bench.parity import MODES
 def launches(target, mode, name, size, options):
     with torch.device("cpu" if MODES[mode].autocast else "meta"):
         case = cases.CASES[name](*size, **options)
-    return traffic.trace(case, MODES[mode], nvidia=compiler.is_nvidia(target)).kernels
+    return traffic.trace(case, MODES[mode], target=target).kernels
 
 
 def main(target, jobs):

@@ -50,7 +50,9 @@ def assert_fits(found, target, mode):
 
 def all_kernels():
     modules = pkgutil.iter_modules(pixie_fast.kernels.__path__, "pixie_fast.kernels.")
-    return {name for module in modules for name in vars(importlib.import_module(module.name)) if name.endswith("_kernel")}
+    return {
+        name for module in modules for name in vars(importlib.import_module(module.name)) if name.endswith("_kernel")
+    }
 
 
 @pytest.mark.parametrize("target", SHARED_LIMITS)
@@ -74,12 +76,16 @@ def test_the_whole_model(target, mode):
 
 
 @slow
-@pytest.mark.parametrize(("target", "mode"), [("sm_90", "autocast-bf16"), ("sm_86", "autocast-fp16"), ("sm_86", "fp32")])
+@pytest.mark.parametrize(
+    ("target", "mode"), [("sm_90", "autocast-bf16"), ("sm_86", "autocast-fp16"), ("sm_86", "fp32")]
+)
 def test_other_modes(target, mode):
     assert_fits(compile_all(target, [(mode, *job) for job in MODEL]), target, mode)
 
 
 @slow
-@pytest.mark.parametrize(("target", "mode"), [("sm_86", "bf16"), ("sm_90", "bf16"), ("gfx942", "bf16"), ("sm_86", "tf32")])
+@pytest.mark.parametrize(
+    ("target", "mode"), [("sm_86", "bf16"), ("sm_90", "bf16"), ("gfx942", "bf16"), ("sm_86", "tf32")]
+)
 def test_other_widths(target, mode):
     assert_fits(compile_all(target, [(mode, *job) for job in OTHERS]), target, mode)

@@ -54,7 +54,12 @@ def test_format_1_still_opens(tmp_path):
 def test_the_encoder_is_named_but_not_stored(tmp_path, random_encoders):
     pixie_fast.PixIE(width=8).save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["encoder"] == "vit_small_patch16_dinov3.lvd1689m"
-    assert {name.split(".")[0] for name in load_file(tmp_path / "model.safetensors")} == {"prompt", "stem", "scales", "fusion"}
+    assert {name.split(".")[0] for name in load_file(tmp_path / "model.safetensors")} == {
+        "prompt",
+        "stem",
+        "scales",
+        "fusion",
+    }
     assert pixie_fast.PixIE.from_pretrained(tmp_path).encoder is not None
     assert pixie_fast.PixIE.from_pretrained(tmp_path, encoder=None).encoder is None
 

@@ -65,7 +65,9 @@ def test_folded_weights_follow_writes_that_bypass_autograd():
         fast(*case.inputs.values())
     for parameter, new in zip(fast.parameters(), other.reference.parameters(), strict=True):
         parameter.data.copy_(new)
-    torch.testing.assert_close(fast(*case.inputs.values()), other.reference(*case.inputs.values()), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        fast(*case.inputs.values()), other.reference(*case.inputs.values()), atol=1e-3, rtol=1e-4
+    )
 
 
 def test_copies_stay_fast():

@@ -26,11 +26,22 @@ def arguments():
         "rms_norm_modulate": (ops.rms_norm_modulate, {"x": x, "scale": x, "shift": x}),
         "gated_residual": (ops.gated_residual, {"x": x, "gate": x, "update": x}),
         "bias_gelu": (ops.bias_gelu, {"x": x, "bias": torch.ones(8)}),
-        "scc_attention": (lambda x, **w: ops.scc_attention(x, ops.SCCWeights(**w)), {"x": x, **block.attention._asdict()}),
-        "layer_norm_mdta": (lambda x, weight, bias, **w: ops.layer_norm_mdta(x, weight, bias, ops.MDTAWeights(**w)), norm | mdta),
-        "layer_norm_gdfn": (lambda x, weight, bias, **w: ops.layer_norm_gdfn(x, weight, bias, ops.GDFNWeights(**w)), norm | gdfn),
+        "scc_attention": (
+            lambda x, **w: ops.scc_attention(x, ops.SCCWeights(**w)),
+            {"x": x, **block.attention._asdict()},
+        ),
+        "layer_norm_mdta": (
+            lambda x, weight, bias, **w: ops.layer_norm_mdta(x, weight, bias, ops.MDTAWeights(**w)),
+            norm | mdta,
+        ),
+        "layer_norm_gdfn": (
+            lambda x, weight, bias, **w: ops.layer_norm_gdfn(x, weight, bias, ops.GDFNWeights(**w)),
+            norm | gdfn,
+        ),
         "dppb": (
-            lambda x, m, **w: ops.dppb(x, m, ops.DPPBWeights(**w, attention=ops.SCCWeights(*(t.to(DEVICE) for t in block.attention)))),
+            lambda x, m, **w: ops.dppb(
+                x, m, ops.DPPBWeights(**w, attention=ops.SCCWeights(*(t.to(DEVICE) for t in block.attention)))
+            ),
             {"x": x, "m": torch.randn(1, 48, 1, 2), **dict(zip(block._fields[:6], block, strict=False))},
         ),
     }
@@ -70,7 +81,9 @@ def test_partial_patches_and_wrong_heads_are_refused():
     with pytest.raises(ValueError, match=r"^patch must"):
         ops.modulation_field(x, torch.ones(8, 1, 3, 3), torch.ones(8), patch=0)
     with pytest.raises(ValueError, match=r"^temperature has 3 heads"):
-        ops.layer_norm_mdta(x, x[0, :, 0, 0], x[0, :, 0, 0], reference.MDTA(8).weights._replace(temperature=torch.ones(3, 1, 1)))
+        ops.layer_norm_mdta(
+            x, x[0, :, 0, 0], x[0, :, 0, 0], reference.MDTA(8).weights._replace(temperature=torch.ones(3, 1, 1))
+        )
 
 
 UNCOVERED = {

@@ -24,7 +24,9 @@ TYPICAL = {
     "dppb": (1, 32, 64, 16),
 }
 DCONV_BACKWARD = {"dconv_pointwise_kernel", "dconv_depthwise_bwd_kernel", "dconv_pointwise_bwd_kernel"}
-MDTA = DCONV_BACKWARD | {f"mdta_{name}_kernel" for name in ("gram", "softmax", "apply", "apply_bwd", "softmax_bwd", "qkv_bwd")}
+MDTA = DCONV_BACKWARD | {
+    f"mdta_{name}_kernel" for name in ("gram", "softmax", "apply", "apply_bwd", "softmax_bwd", "qkv_bwd")
+}
 SCC = MDTA | {"scc_compress_kernel", "scc_expand_kernel", "scc_weight_bwd_kernel"}
 KNOTS = {"field_knots_kernel", "field_tokens_bwd_kernel"}
 KERNELS = {
@@ -126,7 +128,9 @@ def test_wide_dppb(channels, attn_dim, mode, launches):
     assert ("dppb_ffn_bwd_kernel" in launches) == (channels > 32)
 
 
-@pytest.mark.parametrize("options", [pytest.param({"channels": 136}, marks=pytest.mark.slow), {"channels": 8, "continuous": False}])
+@pytest.mark.parametrize(
+    "options", [pytest.param({"channels": 136}, marks=pytest.mark.slow), {"channels": 8, "continuous": False}]
+)
 def test_dppb_step_by_step(options, launches):
     run(cases.dppb(1, 32, 48, **options))
     assert KERNELS["rms_norm_modulate"] | KERNELS["gated_residual"] | SCC <= set(launches)

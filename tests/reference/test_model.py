@@ -18,7 +18,9 @@ def attention_multiply_adds(inputs, outputs):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("attn_dim", "millions", "gflops"), [(16, 11.84, 65.09), (32, 19.23, 66.04), (64, 34.07, 67.96)])
+@pytest.mark.parametrize(
+    ("attn_dim", "millions", "gflops"), [(16, 11.84, 65.09), (32, 19.23, 66.04), (64, 34.07, 67.96)]
+)
 def test_table_4(attn_dim, millions, gflops, random_encoders):
     nn = pytest.importorskip("fvcore.nn")
     torch.use_deterministic_algorithms(False)
@@ -80,8 +82,12 @@ def test_icnr_starts_with_no_checkerboard():
 def test_formulas_agree_with_torchs_own_layers():
     x, weight, bias = torch.randn(2, 8, 3, 5), torch.randn(8), torch.randn(8)
     pixels = x.movedim(1, -1)
-    torch.testing.assert_close(functional.layer_norm(x, weight, bias), F.layer_norm(pixels, [8], weight, bias).movedim(-1, 1))
-    torch.testing.assert_close(functional.rms_norm_modulate(x, 2 * x, x), 2 * x * F.rms_norm(pixels, [8], eps=1e-6).movedim(-1, 1) + x)
+    torch.testing.assert_close(
+        functional.layer_norm(x, weight, bias), F.layer_norm(pixels, [8], weight, bias).movedim(-1, 1)
+    )
+    torch.testing.assert_close(
+        functional.rms_norm_modulate(x, 2 * x, x), 2 * x * F.rms_norm(pixels, [8], eps=1e-6).movedim(-1, 1) + x
+    )
     down = reference.model.Down(8)
     x = torch.randn(1, 8, 4, 6)
     torch.testing.assert_close(down(x), F.pixel_unshuffle(F.conv2d(x, down.weight, padding=1), 2))
