@@ -82,7 +82,7 @@ def errors(got: Tensor, want: Tensor) -> tuple[float, float]:
 
 
 def check(case: Case, mode: Mode, *, backward: bool = True, got: Results | None = None) -> float:
-    """Raises AssertionError unless the fast module, or `got`, meets the rule. Returns the worst error over its bound."""
+    """Asserts that the fast module, or `got`, meets the rule. Returns the worst error over its bound."""
     case = case.to(mode.dtype)
     got = got or evaluate(case, mode, fast=True, backward=backward)
     want = evaluate(case.to(torch.float64), EXACT, fast=False, backward=backward)

@@ -138,5 +138,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.set_yticks(ticks, list(groups), fontsize=8)
     axes.set(xlim=(0, 1.15), ylim=(top, -1), xlabel="median time over the slowest variant's (shorter is better)")
     figure.suptitle(headline(results["machine"]), fontsize=10)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(VARIANTS), fontsize=8, frameon=False)
+    figure.legend(
+        list(legend.values()), list(legend), loc="outside lower center", ncols=len(VARIANTS), fontsize=8, frameon=False
+    )
     figure.savefig(path, dpi=110)

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+# The coefficients of t, t^2, ... in `normal_tail`.
+COARSE_TAIL = tl.constexpr((-1.1414166819, -0.4871427963, -0.0280665723))
+FINE_TAIL = tl.constexpr((-1.1510269288, -0.4594924002, -0.0522697953, 0.0072552183, -0.0004967986))
+
 
 @triton.jit
 def rms_normalise(x: tl.tensor, eps: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
@@ -32,13 +36,11 @@ def normal_tail(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     The minimax fits put GELU within 1e-4 for a result in bf16, and otherwise within 1e-6. That takes one
     special-function instruction, where `erf` takes tens of ordinary ones.
     """
-    if tl.bfloat16 == DTYPE:
-        C: tl.constexpr = (-1.1414166819, -0.4871427963, -0.0280665723)
-    else:
-        C: tl.constexpr = (-1.1510269288, -0.4594924002, -0.0522697953, 0.0072552183, -0.0004967986)
-    exponent = t * C[len(C) - 1]
-    slope = tl.full(t.shape, C[len(C) - 1] * len(C), tl.float32)
-    for k in tl.static_range(len(C) - 2, -1, -1):
+    C: tl.constexpr = COARSE_TAIL if DTYPE == tl.bfloat16 else FINE_TAIL
+    DEGREE: tl.constexpr = 3 if DTYPE == tl.bfloat16 else 5
+    exponent = t * C[DEGREE - 1]
+    slope = tl.full(t.shape, C[DEGREE - 1] * DEGREE, tl.float32)
+    for k in tl.static_range(DEGREE - 2, -1, -1):
         exponent = (exponent + C[k]) * t
         slope = slope * t + C[k] * (k + 1)
     return tl.exp2(exponent - 1.0), slope

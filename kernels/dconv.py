@@ -89,7 +89,7 @@ def window_row(source: tl.tuple, place: tl.tuple, CHANNELS: tl.constexpr) -> tl.
     """The standardised pixels to the left of, at and to the right of `place`. Outside the image they are zero."""
     x, folded = source
     channel = tl.arange(0, 16 if CHANNELS <= 16 else 32)
-    row = ()
+    row: tl.tuple = ()
     for right in tl.static_range(-1, 2):
         values = load_pixels(x, pixels(moved(place, 0, right)), channel, CHANNELS)
         row += (standardise(values, CHANNELS).to(folded.dtype.element_ty),)

@@ -140,6 +140,7 @@ def dppb_ffn_kernel(
     index, line, first, end = program_rows(token_rows, width, steps, TOKENS, PATCH)
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
+    layers = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
     if expand is not None:
         folded, used = folded_index(line, CHANNELS, BLOCK_C, PATCH)
         weights = load_tile(expand, folded, used, lane, DIM)
@@ -159,9 +160,7 @@ def dppb_ffn_kernel(
         if BLOCK_C > 32:  # wait in the cache, not in registers, while the FFN runs
             store_pixels(values, out, at, channel, CHANNELS)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
-        result = ffn(
-            u, None, (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden), CHANNELS, HIDDEN, BLOCK_H, PRECISION
-        )[0]
+        result = ffn(u, None, layers, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
         result *= field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
         if BLOCK_C > 32:
             tl.debug_barrier()
@@ -185,11 +184,12 @@ def sweep_settings(x: Tensor, m: Tensor) -> tuple[dict[str, Any], int]:
 def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ...]:
     """The result, then what SCC's backward needs. The dots run in the dtype of `m`."""
     x, out, (batch, _, height, width) = channels_last(x), new_map(x), m.shape
-    knots = tabulate(m, weights.smooth_weight, weights.smooth_bias, PATCH)
+    knots = tabulate(m, *weights.smooth, PATCH)
     dim = 1 if weights.attention is None else weights.attention.compress_bias.shape[0]
     settings, block_h = sweep_settings(x, m)
     settings |= {"DIM": dim, "BLOCK_D": block(dim)}
     programs_a_row = cdiv(width, settings["TOKENS"]) * PATCH
+    # At least four rows share a weight's slice. No sum limits the programs here, so there are four times as many.
     steps = max(1, cdiv(batch * height, splits(cdiv(batch * height, 4), programs_a_row // 4)))
     grid, sizes = (programs_a_row * cdiv(batch * height, steps),), (batch * height, height, width, steps)
 

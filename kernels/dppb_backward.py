@@ -125,7 +125,9 @@ def dppb_step_bwd_kernel(
     PARTS: tl.constexpr = 1 if BLOCK_C <= 32 else 3
     column = tl.arange(0, 4 * BLOCK_C if PARTS == 1 else BLOCK_C)
     used = (column < 3 * BLOCK_C) & (column % BLOCK_C < CHANNELS)
-    zeros, sums, slots = tl.zeros((TERMS, column.shape[0]), tl.float32), (), ()
+    zeros = tl.zeros((TERMS, column.shape[0]), tl.float32)
+    sums: tl.tuple = ()
+    slots: tl.tuple = ()
     for k in tl.static_range(0 if d_knots is None else PARTS):
         sums += ((zeros, zeros),)
         slots += (
@@ -150,7 +152,7 @@ def dppb_step_bwd_kernel(
 
         normed, inverse_rms = rms_normalise(values, EPS, CHANNELS)
         if d_knots is not None:
-            d_fields = ((d_u * normed).to(u.dtype), d_u.to(u.dtype), (d_out * value).to(u.dtype))
+            d_fields: tl.tuple = ((d_u * normed).to(u.dtype), d_u.to(u.dtype), (d_out * value).to(u.dtype))
             if PARTS == 1:
                 d_fields = (
                     side_by_side(side_by_side(d_fields[0], d_fields[1]), side_by_side(d_fields[2], d_fields[2])),
@@ -174,11 +176,11 @@ def dppb_backward(
     """The gradients of `x`, of `m` and of each weight."""
     need_x, need_field, need_ffn, need_scc = needs[0], needs[1:4], needs[4:8], needs[8:]
     grad, x, layers = channels_last(grad), channels_last(x), ffn_arguments(weights)
-    knots = tabulate(m, weights.smooth_weight, weights.smooth_bias, PATCH)
+    knots = tabulate(m, *weights.smooth, PATCH)
     batch, _, height, width = m.shape
     chunks = m.shape[1] // x.shape[1]
     sweep, block_h = sweep_settings(x, m)
-    common = {"CHUNKS": chunks, "HIDDEN": layers[4], "BLOCK_H": block_h, "num_stages": 4 // m.element_size()}
+    common = {"CHUNKS": chunks, "HIDDEN": layers[4], "BLOCK_H": block_h, "num_stages": 4 // x.element_size()}
     narrow = x.shape[1] <= 32
     settings = sweep if narrow else tile_settings(x, m, 2, block(x.shape[1]) // 16)
     strip = {name: settings[name] for name in ("PATCH", "TOKENS", "TERMS")}
@@ -223,5 +225,5 @@ def dppb_backward(
         d_scc = (*scc.compress_grads(modulated, d_tokens, need_scc[:2]), *d_rest)
     d_field: Grads = (None,) * 3
     if d_knots is not None:
-        d_field = knots_backward(d_knots, m, weights.smooth_weight, weights.smooth_bias, strip, need_field)
+        d_field = knots_backward(d_knots, m, *weights.smooth, strip, need_field)
     return d_x, *d_field, *d_ffn, *d_scc

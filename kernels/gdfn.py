@@ -100,16 +100,16 @@ def halves_dconv(x: Tensor, weights: GDFNWeights) -> Dconv:
     return Dconv(x.shape, weights.project_in_weight, weights.dwconv_weight, 2)
 
 
-def gate_tile(halves: Dconv) -> tuple[int, int]:
+def gate_tile(x: Tensor, halves: Dconv) -> tuple[int, int]:
     """The pixels and the hidden channels of a tile on the stored route."""
     most = 16384 // halves.pointwise.element_size() // halves.block_c
-    return block(most, 256 // halves.pointwise.element_size()), block(most, 32)
+    return block(most, 128 if halves.block_c * x.element_size() <= 64 else 64), block(most, 32)
 
 
 def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
     x, halves = channels_last(x), halves_dconv(x, weights)
     source, out = halves.source(x, norm), new_map(x)
-    block_p, block_h = (128, 16) if source.rolling else gate_tile(halves)
+    block_p, block_h = (128, 16) if source.rolling else gate_tile(x, halves)
     sweep = halves.sweep(block_p, rolling=source.rolling)
     launch(
         gdfn_fwd_kernel, (x.shape[0] * sweep.programs,),
@@ -124,7 +124,7 @@ def gdfn_backward(grad: Tensor, x: Tensor, norm: Norm, weights: GDFNWeights, nee
     """The gradients of `x`, the norm's two parameters and the three weights."""
     grad, x, halves = channels_last(grad), channels_last(x), halves_dconv(x, weights)
     source, project = halves.stored(x, *norm, keep=True), weights.project_out_weight.contiguous()
-    block_p, block_h = gate_tile(halves)
+    block_p, block_h = gate_tile(x, halves)
     blocks = cdiv(halves.sizes["PADDED"], block_h)
     sweep = halves.sweep(block_p, programs_each=blocks)
     d_halves = halves.new_map(halves.outputs) if any(needs[:5]) else None

@@ -41,11 +41,11 @@ def has_large_tiles(x: Tensor) -> bool:
     return family(x.device) == "hopper" and x.element_size() == 2
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **settings: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
     """Runs `kernel` on the device of its first argument. Only axis 0 of `grid` may pass 65,535."""
     if 0 not in grid:
-        with torch.cuda.device_of(first):
-            kernel[grid](first, *args, **settings | FAMILY_SETTINGS[family(first.device)])
+        with torch.cuda.device_of(args[0]):
+            kernel[grid](*args, **settings | FAMILY_SETTINGS[family(args[0].device)])
 
 
 def cdiv(a: int, b: int) -> int:

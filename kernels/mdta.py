@@ -189,8 +189,8 @@ def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | 
     sweep = qkv.sweep(block_p, rolling=source.rolling, programs_each=heads)
     partials = new_sums(out, batch * heads, sweep.programs, block_h + 2, block_h)
     launch(
-        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.part(0, values), partials, sweep.programs, *sweep.sizes,
-        **sweep.settings, **common,
+        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.part(0, values), partials, sweep.programs,
+        *sweep.sizes, **sweep.settings, **common,
     )  # fmt: skip
     launch(
         mdta_softmax_kernel, (batch * heads, block_h), partials, weights.temperature.contiguous(), summary,

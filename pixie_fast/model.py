@@ -54,7 +54,7 @@ class PixIE(reference.PixIE):
     def from_pretrained(
         cls, source: str | os.PathLike[str] | None = None, *, revision: str | None = None, **overrides: Any
     ) -> Self:
-        """Loads a folder or a Hub id, in fp32 and eval mode. `overrides` replace stored arguments, as `encoder=None`."""
+        """Loads a folder or a Hub id, in fp32 and eval mode. `overrides` replace stored arguments."""
         if source is None:
             raise FileNotFoundError("This release bundles no weights: pass a folder or a Hub id to from_pretrained")
         arguments, state = checkpoint.load(source, revision)

@@ -59,6 +59,11 @@ class DPPBWeights(NamedTuple):
     attention: SCCWeights | None  # None leaves only the FFN step, and K = 3C
 
     @property
+    def smooth(self) -> tuple[Tensor, Tensor]:
+        assert self.smooth_weight is not None and self.smooth_bias is not None
+        return self.smooth_weight, self.smooth_bias
+
+    @property
     def ffn(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.fc1_weight, self.fc1_bias, self.fc2_weight, self.fc2_bias
 
@@ -139,10 +144,10 @@ def ffn(x: Tensor, fc1_weight: Tensor, fc1_bias: Tensor, fc2_weight: Tensor, fc2
 
 def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     """Equations 4 and 5, from the modulation `m` on the token grid."""
-    if weights.smooth_weight is None or weights.smooth_bias is None:
+    if weights.smooth_weight is None:
         field = F.interpolate(m, scale_factor=PATCH, mode="nearest").to(m.dtype)
     else:
-        field = modulation_field(m, weights.smooth_weight, weights.smooth_bias)
+        field = modulation_field(m, *weights.smooth)
     chunks = field.split(x.shape[1], dim=1)
     if weights.attention is not None:
         scale, shift, gate = chunks[:3]

@@ -86,8 +86,8 @@ class DPPB(nn.Module):
 
     @property
     def weights(self) -> functional.DPPBWeights:
-        smooth = (None, None) if self.smooth is None else weight_and_bias(self.smooth)
-        return functional.DPPBWeights(*smooth, *self.ffn.weights, None if self.attn is None else self.attn.weights)
+        weight, bias = (None, None) if self.smooth is None else weight_and_bias(self.smooth)
+        return functional.DPPBWeights(weight, bias, *self.ffn.weights, None if self.attn is None else self.attn.weights)
 
     def forward(self, x: Tensor, prompt: Tensor) -> Tensor:
         """`x` is `[B, C, 16h, 16w]` and `prompt` is `[B, 256, h, w]`."""

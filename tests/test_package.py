@@ -35,7 +35,7 @@ def test_a_wheel_from_the_sdist_works_outside_the_checkout(tmp_path):
 import torch, pixie_fast
 x = torch.rand(1, 8, 2, 2, device="{DEVICE}")
 with pixie_fast.backend("triton"):
-    torch.testing.assert_close(pixie_fast.ops.gated_residual(x, x, x), pixie_fast.reference.functional.gated_residual(x, x, x))
+    torch.testing.assert_close(pixie_fast.ops.gated_residual(x, x, x), x + x * x)
 print(pixie_fast.kernels.__file__)
 """
     printed = python(

@@ -17,7 +17,6 @@ MAX_HEAD = 128
 
 def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
     """`x + MDTA(LayerNorm(x))`. `weight` and `bias`, `[C]`, are the norm's; `temperature` gives the number of heads."""
-    weights = MDTAWeights(*weights)
     check_norm(x, weight, bias)
     check_mdta(x, weights, x.shape[1])
     head = x.shape[1] // weights.temperature.shape[0]
@@ -29,7 +28,6 @@ def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeight
 
 def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeights) -> Tensor:
     """`x + GDFN(LayerNorm(x))`. `weight` and `bias`, `[C]`, are the norm's."""
-    weights = GDFNWeights(*weights)
     check_norm(x, weight, bias)
     check_gdfn(x, weights)
     if use_triton("layer_norm_gdfn", x, width_gap(x.shape[1], MAX_CHANNELS)):

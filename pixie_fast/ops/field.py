@@ -29,7 +29,8 @@ class ModulationField(Op, name="modulation_field"):
     def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
         from ..kernels.field import field_forward
 
-        return [field_forward(*inputs, *options)]
+        m, weight, bias = inputs
+        return [field_forward(m, weight, bias, options[0])]
 
     @staticmethod
     def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:

@@ -54,7 +54,8 @@ class RMSNormModulate(Pointwise, name="rms_norm_modulate"):
     def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
         from ..kernels.modulate import rms_norm_modulate_forward
 
-        return [rms_norm_modulate_forward(*inputs, *options)]
+        x, scale, shift = inputs
+        return [rms_norm_modulate_forward(x, scale, shift, options[0])]
 
     @staticmethod
     def backward(grad: Tensor, saved: Tensors, options: Sequence[Any], needs: Sequence[bool]) -> Grads:

@@ -21,18 +21,17 @@ MAX_CHANNELS = 128  # a wider row of pixels does not fit in registers
 
 def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     """A DPPB on `x`, `[B, C, 16h, 16w]`, from its modulation on the token grid, `m`, `[B, 6C, h, w]`."""
-    weights = DPPBWeights(*weights)
     check_map("x", x)
     check_dppb(x, m, weights)
-    smooth = [w for w in weights[:2] if isinstance(w, Tensor)]
+    continuous = weights.smooth_weight is not None
     fits = x.shape[1] <= MAX_CHANNELS and (weights.attention is None or scc_gap(weights.attention) is None)
-    if smooth and fits and use_triton("dppb", x):
-        flat = autocast_matrices([*smooth, *weights.ffn, *(weights.attention or ())])
+    if continuous and fits and use_triton("dppb", x):
+        flat = autocast_matrices([*weights.smooth, *weights.ffn, *(weights.attention or ())])
         return DPPB.call([residual_stream(x), autocast(m), *flat], [])[0]
 
     # Step by step, each on its own op's backend.
-    if smooth:
-        field = modulation_field(m, smooth[0], smooth[1])
+    if continuous:
+        field = modulation_field(m, *weights.smooth)
     else:
         field = F.interpolate(portable.channels_last(m), scale_factor=PATCH, mode="nearest").to(m.dtype)
     chunks = field.split(x.shape[1], dim=1)

@@ -16,7 +16,6 @@ MAX_ATTN_DIM = 64
 
 def scc_attention(x: Tensor, weights: SCCWeights, patch: int = PATCH) -> Tensor:
     """MDTA on one short token for each patch of `x`, whose height and width are multiples of `patch`."""
-    weights = SCCWeights(*weights)
     check_map("x", x)
     check_patch(patch)
     check_scc(x, weights, patch)

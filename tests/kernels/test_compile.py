@@ -8,7 +8,7 @@ import pytest
 
 import pixie_fast.kernels
 from bench import cases
-from bench.compiler import SHARED_LIMITS
+from bench.compiler import SHARED_LIMITS, is_nvidia
 
 from ..support import python
 
@@ -45,6 +45,7 @@ def assert_fits(found, target, mode):
     if "16" in mode:
         assert failing(lambda x: x["spilled_bytes"]) == []
         assert failing(lambda x: not x["tensor_cores"] and not x["kernel"].startswith(NO_DOTS)) == []
+    if "16" in mode and is_nvidia(target):
         assert failing(lambda x: not x["wide_access"] and not x["kernel"].startswith(SMALL_KERNELS)) == []
 
 
@@ -70,14 +71,15 @@ def test_a_new_size_compiles_nothing():
 
 @slow
 @pytest.mark.parametrize("target", SHARED_LIMITS)
-@pytest.mark.parametrize("mode", ["bf16", "fp16", "tf32"])
+@pytest.mark.parametrize("mode", ["bf16", "fp16"])
 def test_the_whole_model(target, mode):
     assert_fits(compile_all(target, [(mode, *job) for job in MODEL]), target, mode)
 
 
 @slow
 @pytest.mark.parametrize(
-    ("target", "mode"), [("sm_90", "autocast-bf16"), ("sm_86", "autocast-fp16"), ("sm_86", "fp32")]
+    ("target", "mode"),
+    [("sm_90", "autocast-bf16"), ("sm_86", "autocast-fp16"), ("sm_86", "tf32"), ("sm_90", "tf32"), ("gfx942", "fp32")],
 )
 def test_other_modes(target, mode):
     assert_fits(compile_all(target, [(mode, *job) for job in MODEL]), target, mode)
