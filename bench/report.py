@@ -131,6 +131,7 @@ def plot(results: dict[str, Any], path: Path) -> None:
         slowest = max(row["p50_ms"] for row in group)
         for index, row in enumerate(group):
             bars = axes.barh(top + index, row["p50_ms"] / slowest, height=1, color=COLOURS[row["variant"]])
+            bars.set_label(row["variant"])
             axes.bar_label(bars, [f"{row['p50_ms']:.4g} ms"], padding=2, fontsize=7)
             legend[row["variant"]] = bars
         ticks.append(top + (len(group) - 1) / 2)
@@ -138,7 +139,5 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.set_yticks(ticks, list(groups), fontsize=8)
     axes.set(xlim=(0, 1.15), ylim=(top, -1), xlabel="median time over the slowest variant's (shorter is better)")
     figure.suptitle(headline(results["machine"]), fontsize=10)
-    figure.legend(
-        list(legend.values()), list(legend), loc="outside lower center", ncols=len(VARIANTS), fontsize=8, frameon=False
-    )
+    figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=6, fontsize=8, frameon=False)
     figure.savefig(path, dpi=110)

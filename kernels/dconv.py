@@ -20,7 +20,7 @@ from torch import Tensor
 from ..reference.functional import LAYER_NORM_EPS
 from .activations import centre, rms_normalise
 from .launch import block, cdiv, dense, kernel, launch, new_map, new_sums, precision, splits
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_tile
+from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_tile, widen
 
 EPS = tl.constexpr(LAYER_NORM_EPS)
 SLACK = tl.constexpr(128)  # the most by which a tile overhangs its group
@@ -162,7 +162,7 @@ def dconv(
         for i in range(3):
             for j in tl.static_range(3):
                 values = load_pixels(hidden, pixels(moved(place, i - 1, j - 1)), within, PADDED, OUTPUTS)
-                total += values.to(tl.float32) * tl.load(taps + (i * 3 + j) * OUTPUTS + within)[None, :]
+                total += widen(values) * tl.load(taps + (i * 3 + j) * OUTPUTS + within)[None, :]
         return total
 
 

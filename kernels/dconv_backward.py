@@ -9,7 +9,7 @@ from .activations import centre, rms_normalise, rms_normalise_grad
 from .dconv import EPS, Dconv, Norm, Source, moved, pixels, program_place, stepped, unpadded
 from .launch import Grads, block, cdiv, kernel, launch, new_map, new_sums, splits
 from .partial_sums import weight_grad
-from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 
 
 @kernel
@@ -47,9 +47,9 @@ def dconv_depthwise_bwd_kernel(
     for step in range(steps):
         place = stepped(start, step, TILE_W, False)
         at, total = pixels(place), zeros
-        centres = load_pixels(hidden, at, output, OUTPUTS).to(tl.float32)
+        centres = widen(load_pixels(hidden, at, output, OUTPUTS))
         for tap in tl.static_range(9):
-            d_out = load_pixels(grad, pixels(moved(place, 1 - tap // 3, 1 - tap % 3)), output, OUTPUTS).to(tl.float32)
+            d_out = widen(load_pixels(grad, pixels(moved(place, 1 - tap // 3, 1 - tap % 3)), output, OUTPUTS))
             total += d_out * tl.load(taps + tap * OUTPUTS + output)[None, :]
             d_taps = d_taps[1:] + (d_taps[0] + d_out * centres,)  # noqa: RUF005
         store_pixels(total, d_hidden, at, output, OUTPUTS)

@@ -22,7 +22,7 @@ from .ffn import ffn, ffn_arguments
 from .field import field, open_row, open_strip, strip_settings, tabulate
 from .launch import block, cdiv, channels_last, has_large_tiles, kernel, launch, new_map, new_sums, precision, splits
 from .scc import Compaction
-from .tiles import dot, load_pixels, load_tile, store_pixels
+from .tiles import dot, load_pixels, load_tile, store_pixels, widen
 
 EPS = tl.constexpr(RMS_NORM_EPS)
 
@@ -46,7 +46,7 @@ def modulate(
 def add_attention(
     x: tl.tensor, update: tl.tensor, row: tl.tuple, CHANNELS: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    return x + field(row, 0, tl.arange(0, x.shape[1]), None, CHANNELS, 6, PRECISION) * update.to(tl.float32)
+    return x + field(row, 0, tl.arange(0, x.shape[1]), None, CHANNELS, 6, PRECISION) * widen(update)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def dppb_compress_kernel(
         weights = tl.load(pointers, mask=used[:, None] & (lane < DIM)[None, :], other=0.0)
     for token_row in tl.range(first, end, num_stages=2):
         at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
-        u = modulate(load_pixels(x, at, channel, CHANNELS).to(tl.float32), row, 0, CHANNELS, 6, PRECISION)
+        u = modulate(widen(load_pixels(x, at, channel, CHANNELS)), row, 0, CHANNELS, 6, PRECISION)
         if compress is None:
             store_pixels(u, out, at, channel, CHANNELS)
         else:
@@ -148,7 +148,7 @@ def dppb_ffn_kernel(
     for step in range(1 if expand is None else end - first):
         token_row = first + step
         at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
-        values = load_pixels(x, at, channel, CHANNELS).to(tl.float32)
+        values = widen(load_pixels(x, at, channel, CHANNELS))
         if expand is not None:
             mixed = load_pixels(update, (tl.cast(token_row, tl.int64) * width, token, token < width), lane, DIM)
             bias = tl.load(expand_bias + folded, mask=used, other=0.0).to(tl.float32)[:, None]
@@ -164,7 +164,7 @@ def dppb_ffn_kernel(
         result *= field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
         if BLOCK_C > 32:
             tl.debug_barrier()
-            values = load_pixels(out, at, channel, CHANNELS).to(tl.float32)
+            values = widen(load_pixels(out, at, channel, CHANNELS))
         store_pixels(values + result, out, at, channel, CHANNELS)
 
 

@@ -20,7 +20,7 @@ from .field import band_programs, field, open_row, open_strip, program_band, tab
 from .field_backward import add_field_grad, knot_slot, knots_backward, new_knot_grads, store_sums
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map
 from .scc import Compaction
-from .tiles import load_pixels, side_by_side, store_pixels
+from .tiles import load_pixels, side_by_side, store_pixels, widen
 
 NO_FFN = (None, None, None, None, 0)
 
@@ -37,7 +37,7 @@ def step_input(
 ) -> tl.tensor:
     """`x`, after the attention step if SCC's result `update` is given."""
     channel = tl.arange(0, BLOCK_C)
-    values = load_pixels(x, at, channel, CHANNELS).to(tl.float32)
+    values = widen(load_pixels(x, at, channel, CHANNELS))
     if update is not None:
         values = add_attention(values, load_pixels(update, at, channel, CHANNELS), row, CHANNELS, PRECISION)
     return values
@@ -80,7 +80,7 @@ def dppb_ffn_bwd_kernel(
     if BLOCK_C > 64:  # one sum at a time
         store_pixels(ffn(u, None, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0], result, at, channel, CHANNELS)
     gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
-    d_value = (load_pixels(grad, at, channel, CHANNELS).to(tl.float32) * gate).to(knots.dtype.element_ty)
+    d_value = (widen(load_pixels(grad, at, channel, CHANNELS)) * gate).to(knots.dtype.element_ty)
     value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
     if BLOCK_C <= 64:
         store_pixels(value, result, at, channel, CHANNELS)
@@ -137,7 +137,7 @@ def dppb_step_bwd_kernel(
         at, row = open_row(knots, strip, image, y, PATCH)
         values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION).to(knots.dtype.element_ty)
-        d_out = load_pixels(grad, at, channel, CHANNELS).to(tl.float32)
+        d_out = widen(load_pixels(grad, at, channel, CHANNELS))
         d_value = (d_out * field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)).to(knots.dtype.element_ty)
         if modulated is not None:
             store_pixels(u, modulated, at, channel, CHANNELS)
@@ -147,8 +147,8 @@ def dppb_step_bwd_kernel(
             weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
             value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
         else:
-            value = load_pixels(result, at, channel, CHANNELS).to(tl.float32)
-            d_u = load_pixels(d_modulated, at, channel, CHANNELS).to(tl.float32)
+            value = widen(load_pixels(result, at, channel, CHANNELS))
+            d_u = widen(load_pixels(d_modulated, at, channel, CHANNELS))
 
         normed, inverse_rms = rms_normalise(values, EPS, CHANNELS)
         if d_knots is not None:

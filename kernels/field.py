@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, precision
-from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 
 
 @triton.jit
@@ -96,8 +96,8 @@ def field(
 ) -> tl.tensor:
     """`total` (or None) plus a chunk of `CHANNELS` channels of the field, along a row. The table has `CHUNKS`."""
     knots, basis, low, high, fraction = row
-    low = load_pixels(knots + chunk * CHANNELS, low, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
-    high = load_pixels(knots + chunk * CHANNELS, high, channel, CHANNELS, CHUNKS * CHANNELS).to(tl.float32)
+    low = widen(load_pixels(knots + chunk * CHANNELS, low, channel, CHANNELS, CHUNKS * CHANNELS))
+    high = widen(load_pixels(knots + chunk * CHANNELS, high, channel, CHANNELS, CHUNKS * CHANNELS))
     return dot(basis, (low + (high - low) * fraction).to(basis.dtype), total, PRECISION)
 
 

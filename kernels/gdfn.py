@@ -11,7 +11,7 @@ from .dconv import Dconv, Norm, dconv, dconv_pair, open_window, pixels, program_
 from .dconv_backward import dconv_backward
 from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import weight_grad
-from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 
 
 @kernel
@@ -48,7 +48,7 @@ def gdfn_fwd_kernel(
             weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
             total = dot(gelu(a, weights.dtype)[0] * b, tl.trans(weights), total, PRECISION)
         at = pixels(place)
-        total += load_pixels(residual, at, channel, CHANNELS).to(tl.float32)
+        total += widen(load_pixels(residual, at, channel, CHANNELS))
         store_pixels(total, out, at, channel, CHANNELS)
 
 

@@ -16,7 +16,7 @@ from ..reference.functional import L2_NORM_EPS, MDTAWeights
 from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, pixels, program_place, slide_window, stepped
 from .launch import block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import sum_partials
-from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile
+from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 
 EPS = tl.constexpr(L2_NORM_EPS)
 
@@ -157,7 +157,7 @@ def mdta_apply_kernel(
             total = dot(mixed, tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), total, PRECISION)
         at = pixels(place)
         if residual is not None:
-            total += load_pixels(residual, at, channel, CHANNELS).to(tl.float32)
+            total += widen(load_pixels(residual, at, channel, CHANNELS))
         store_pixels(total, out, at, channel, CHANNELS)
 
 

@@ -63,6 +63,15 @@ def load_vector(base: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """`x.to(tl.float32)`. As a shift, a bf16 in the high half of a register takes one instruction, not two."""
+    if x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """Tensor cores truncate, and that bias adds up along a chain of dots. Adding to the bits would lose NaNs."""
     power_of_two = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)

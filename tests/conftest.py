@@ -27,6 +27,10 @@ if not torch.cuda.is_available():
     interpreter.install()
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error::pixie_fast.PortablePathWarning")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
