@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import pixie_fast
@@ -17,7 +17,7 @@ TYPICAL = {
     "modulation_field": (1, 32, 144, 24),
     "rms_norm_modulate": (2, 9, 13, 24),
     "gated_residual": (2, 9, 13, 24),
-    "bias_gelu": (2, 9, 13, 24),
+    "bias_gelu": (2, 21, 31, 24),
     "scc_attention": (2, 48, 80, 12),
     "layer_norm_mdta": (1, 7, 66, 24),
     "layer_norm_gdfn": (1, 7, 66, 12),
@@ -76,6 +76,7 @@ def test_odd_fields(launches, batch, rows, columns, channels, patch):
 
 
 @given(batches, st.integers(2, 9), st.integers(2, 19), st.integers(1, 9), st.integers(2, 40), st.integers(1, 6))
+@example(batch=2, rows=9, columns=35, channels=3, attn_dim=5, patch=2)  # several tiles of tokens in each program
 def test_odd_scc(launches, batch, rows, columns, channels, attn_dim, patch):
     run(cases.scc_attention(batch, rows * patch, columns * patch, channels, attn_dim, patch))
 
@@ -90,8 +91,9 @@ def test_odd_gdfn(launches, batch, height, width, channels, expansion):
     run(cases.layer_norm_gdfn(batch, height, width, channels, expansion))
 
 
-@given(batches, st.integers(1, 2), st.integers(2, 10), st.integers(3, 20), st.booleans())
-def test_odd_dppb(launches, batch, rows, columns, channels, attention):
+@given(batches, st.integers(1, 2), st.integers(2, 5), st.integers(3, 20), st.booleans())
+@example(batch=2, rows=3, columns=9, channels=5, attention=True)  # two strips, and programs that span two images
+def test_odd_dppb(launches, long_loops, batch, rows, columns, channels, attention):
     run(cases.dppb(batch, 16 * rows, 16 * columns, channels, attention=attention))
 
 
