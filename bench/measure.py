@@ -59,7 +59,7 @@ def parity(name: str, settings: Settings) -> float:
 
 def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
     """The figures of one row, or as its `status` the reason why there are none."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # the memory profiler would log each start and stop
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log each start and stop
     torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
     try:

@@ -56,7 +56,9 @@ def schedule(work: list[Workload], variants: list[str], gpu: bool, quick: bool) 
 
 
 def wanted(workload: Workload, variant: str, gpu: bool, quick: bool) -> bool:
-    """Compiling the whole model takes minutes, and max-autotune is for GPUs."""
+    """Compiling backward passes and the whole model takes minutes, and max-autotune is for GPUs."""
     if quick:
-        return variant not in COMPILED or (variant == "compile" and not workload.case.startswith("model"))
+        return variant not in COMPILED or (
+            variant == "compile" and not (workload.backward or workload.case.startswith("model"))
+        )
     return gpu or variant != "max-autotune"

@@ -45,7 +45,9 @@ def save(results: dict[str, Any], path: Path) -> None:
 
 def table(title: str, columns: dict[str, str], rows: list[Row]) -> Table:
     """`columns` maps each heading to a format. A cell whose figures are missing stays empty."""
-    headings = (Column(name, justify="right" if ":" in form else "left") for name, form in columns.items())
+    headings = (
+        Column(name, overflow="fold", justify="right" if ":" in form else "left") for name, form in columns.items()
+    )
     result = Table(*headings, title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         cells = []
@@ -98,7 +100,7 @@ def show_counts(results: dict[str, Any], console: Console) -> None:
         "eager's": "{eager_launches:d}",
         "bytes": "{fast_bytes:,.0f}",
         "eager's ": "{eager_bytes:,.0f}",
-        "H100 bound, us (estimate)": "{bound_us:,.0f}",
+        "est. H100 bound, us": "{bound_us:,.0f}",
     }
     kernels = {
         "case": "{case}",
@@ -112,7 +114,7 @@ def show_counts(results: dict[str, Any], console: Console) -> None:
         "registers": "{registers:d}",
         "spills": "{spilled_bytes:d}",
         "shared KB": "{shared_kb:.0f}",
-        "bound, us (estimate)": "{bound_us:.0f}",
+        "est. bound, us": "{bound_us:.0f}",
         "by": "{bound_by}",
     }
     title = "Counts, not timings: the Triton path at 1088 x 1920 in bf16, for one pixel"

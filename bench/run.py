@@ -72,7 +72,7 @@ def main(
     out.parent.mkdir(parents=True, exist_ok=True)
 
     console, log = (
-        Console(width=None if sys.stdout.isatty() else 170, highlight=False, markup=False),
+        Console(width=None if sys.stdout.isatty() else 180, highlight=False, markup=False),
         Console(stderr=True, markup=False),
     )
     if not gpu:

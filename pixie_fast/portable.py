@@ -29,7 +29,7 @@ def as_kernel(matrix: Tensor, size: int) -> Tensor:
 
 
 def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
-    return functional.modulation_field(channels_last(m), weight, bias, patch)
+    return functional.modulation_field(channels_last(m), weight.to(memory_format=torch.channels_last), bias, patch)
 
 
 def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
