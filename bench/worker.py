@@ -26,12 +26,12 @@ class Worker:
             status = "killed: probably out of memory"
         except Exception as error:  # a device may be unusable after an error, so the process goes too
             status = f"failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        for process in multiprocessing.active_children():
+            process.kill()
         self.close()
         return {"status": status}
 
     def close(self) -> None:
-        for process in multiprocessing.active_children():
-            process.kill()
         if self.pool is not None:
             self.pool.shutdown()
         self.pool = None
