@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .activations import centre, rms_normalise, rms_normalise_grad
-from .dconv import EPS, Dconv, Norm, Source, moved, pixels, program_place, stepped, unpadded
+from .dconv import EPS, Dconv, Norm, Source, unpadded
 from .launch import Grads, block, cdiv, kernel, launch, new_map, new_sums, splits
 from .partial_sums import weight_grad
+from .places import moved, pixels, program_place, stepped
 from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 
 

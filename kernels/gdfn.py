@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..reference.functional import GDFNWeights
 from .activations import gelu
-from .dconv import Dconv, Norm, dconv, dconv_pair, open_window, pixels, program_place, slide_window, stepped
+from .dconv import Dconv, Norm, dconv, dconv_pair, open_window, slide_window
 from .dconv_backward import dconv_backward
-from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
+from .launch import Grads, block, cdiv, channels_last, has_large_tiles, kernel, launch, new_map, new_sums
 from .partial_sums import weight_grad
+from .places import pixels, program_place, stepped
 from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 
 
@@ -103,7 +104,7 @@ def halves_dconv(x: Tensor, weights: GDFNWeights) -> Dconv:
 def gate_tile(x: Tensor, halves: Dconv) -> tuple[int, int]:
     """The pixels and the hidden channels of a tile on the stored route."""
     most = 16384 // halves.pointwise.element_size() // halves.block_c
-    return block(most, 128 if halves.block_c * x.element_size() <= 64 else 64), block(most, 32)
+    return block(most, 128 if x.shape[1] == 32 and has_large_tiles(x) else 64), block(most, 32)
 
 
 def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:

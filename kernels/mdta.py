@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import L2_NORM_EPS, MDTAWeights
-from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, pixels, program_place, slide_window, stepped
+from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, slide_window
 from .launch import block, cdiv, channels_last, kernel, launch, new_map, new_sums
 from .partial_sums import sum_partials
+from .places import pixels, program_place, stepped
 from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 
 EPS = tl.constexpr(L2_NORM_EPS)

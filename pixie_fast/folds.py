@@ -75,10 +75,8 @@ def up(layer: nn.Module, x: Tensor) -> Tensor:
         x = F.conv2d(x, as_kernel(by_pixel.flatten(0, 1).flatten(1), 3), padding=1)
     batch, channels, height, width = x.shape
     cell, channels = 2 ** (SCALES - 1) // factor, channels // factor**2
-    x = x.view(batch, factor, factor, channels, height // cell, cell, width // cell, cell).permute(
-        0, 4, 5, 1, 6, 7, 2, 3
-    )
-    return x.reshape(batch, height // cell, 2, 2, width // cell, 2, 2, channels)
+    x = x.view(batch, factor, factor, channels, height // cell, cell, width // cell, cell)
+    return x.permute(0, 4, 5, 1, 6, 7, 2, 3).reshape(batch, height // cell, 2, 2, width // cell, 2, 2, channels)
 
 
 def shuffle_together(features: list[Tensor]) -> Tensor:
