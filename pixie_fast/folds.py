@@ -2,6 +2,9 @@
 
 Every fold is exact, and is redone on each call, so that it cannot go stale. Maps stay channels-last, and the folded
 weights are made channels-last too.
+
+Under torch.compile, the steps that would return a view of a map take their plain form. Inductor fuses those itself,
+and with dynamic shapes it fails on a view of a padded map that is saved for backward.
 """
 
 from typing import cast
@@ -11,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import reference
-from .portable import as_kernel, channels_last, pointwise
+from .portable import as_kernel, pointwise
 from .reference.layers import weight_and_bias
 from .reference.model import SCALES, Up, resize
 
@@ -46,11 +49,18 @@ def stream(scale: reference.Scale, finer: list[Tensor], shifts: Tensor) -> list[
         x = block(result[-1])
         if downs:
             own, other = cast(Tensor, scale.merge[k].weight).flatten(1).chunk(2, dim=1)
-            carried = down(finer[k + 1], other @ downs[k + 1]).permute(0, 2, 3, 1)
-            merged = carried.flatten(0, 2).addmm_(x.permute(0, 2, 3, 1).flatten(0, 2), own.T.to(x.dtype))
-            x = merged.view(carried.shape).permute(0, 3, 1, 2)
+            x = add_product(down(finer[k + 1], other @ downs[k + 1]), x, own)
         result.append(x)
     return result
+
+
+def add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`total` plus a 1 x 1 convolution of `x`. It may overwrite `total`."""
+    if torch.compiler.is_compiling():
+        return total + F.conv2d(x, weight[:, :, None, None])
+    pixels = total.permute(0, 2, 3, 1)
+    merged = pixels.flatten(0, 2).addmm_(x.permute(0, 2, 3, 1).flatten(0, 2), weight.T.to(x.dtype))
+    return merged.view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def embedding(mrpe: reference.MRPE) -> tuple[Tensor, Tensor]:
@@ -68,6 +78,8 @@ def up(layer: nn.Module, x: Tensor) -> Tensor:
 
     Ordering the convolution's outputs by sub-pixel, then by channel, leaves nothing of the shuffle but strides.
     """
+    if torch.compiler.is_compiling():
+        return layer(x)
     factor = 1
     if isinstance(layer, Up):
         factor = layer.factor
@@ -81,6 +93,6 @@ def up(layer: nn.Module, x: Tensor) -> Tensor:
 
 def shuffle_together(features: list[Tensor]) -> Tensor:
     """Concatenates the results of `up`, and empties the list so that they are freed."""
-    together = torch.cat(features, dim=-1)
+    together = torch.cat(features, dim=1 if torch.compiler.is_compiling() else -1)
     features.clear()
-    return channels_last(together.flatten(4, 6).flatten(1, 3).permute(0, 3, 1, 2))
+    return together if together.dim() == 4 else together.flatten(4, 6).flatten(1, 3).permute(0, 3, 1, 2)

@@ -40,6 +40,8 @@ def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Te
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A 1 x 1 convolution as one matrix product, which also adds the bias. The result is channels-last."""
+    if torch.compiler.is_compiling():  # see the note on views in folds.py
+        return F.conv2d(channels_last(x), weight, bias)
     return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 

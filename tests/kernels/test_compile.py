@@ -12,7 +12,7 @@ from bench.compiler import SHARED_LIMITS, is_nvidia
 
 from ..support import python
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 SIZE = (2, 64, 128)
 OPS = [(build.__name__, SIZE, {}) for build in cases.OPS]
 WIDE_DPPB = ("dppb", SIZE, {"channels": 64})
@@ -76,16 +76,21 @@ def test_the_whole_model(target, mode):
     assert_fits(compile_all(target, [(mode, *job) for job in MODEL]), target, mode)
 
 
-@slow
 @pytest.mark.parametrize(
     ("target", "mode"),
-    [("sm_90", "autocast-bf16"), ("sm_86", "autocast-fp16"), ("sm_86", "tf32"), ("sm_90", "tf32"), ("gfx942", "fp32")],
+    [
+        pytest.param("sm_86", "tf32", marks=slow),
+        pytest.param("gfx942", "fp32", marks=slow),
+        pytest.param("sm_90", "autocast-bf16", marks=slow),
+        pytest.param("sm_90", "tf32", marks=exhaustive),
+        pytest.param("sm_86", "autocast-fp16", marks=exhaustive),
+    ],
 )
 def test_other_modes(target, mode):
     assert_fits(compile_all(target, [(mode, *job) for job in MODEL]), target, mode)
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize(
     ("target", "mode"), [("sm_86", "bf16"), ("sm_90", "bf16"), ("gfx942", "bf16"), ("sm_86", "tf32")]
 )

@@ -88,27 +88,40 @@ def test_the_output_has_the_images_layout(layout):
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_fullgraph_with_dynamic_shapes(compiler, launches, long_loops):
     torch.compiler.reset()
-    fast = tiny(depth=1, denoise=compiler == "inductor").fast()
+    fast = tiny(depth=1, denoise=False).fast()
     compiled = torch.compile(fast, fullgraph=True, dynamic=True, backend=compiler)
     for index, size in enumerate([(70, 100), (100, 130)]):
         image, tokens = torch.rand(1, 3, *size, device=DEVICE), torch.randn(1, 8, 5, 6, device=DEVICE)
         launches.clear()
-        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+        with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             got = compiled(image, tokens)
         assert "dppb_ffn_kernel" in launches
         with pixie_fast.backend("torch"):
-            want = fast(image, tokens)
-        torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-4)
-    if compiler == "inductor":
-        grads = (torch.autograd.grad(out.square().mean(), fast.stem.weight) for out in (got, want))
-        torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
+            torch.testing.assert_close(got, fast(image, tokens), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_training_under_inductor_with_dynamic_shapes(launches, long_loops):
+    torch.compiler.reset()
+    case = tiny(1, 70, 100, depth=1)
+    fast, inputs = case.fast(), (case.inputs["image"], torch.randn(1, 8, 5, 6, device=DEVICE))
+    outputs = torch.compile(fast, fullgraph=True, dynamic=True)(*inputs), case.reference(*inputs)
+    got, want = (
+        torch.cat([x.flatten() for x in torch.autograd.grad(out.square().mean(), list(fast.parameters()))])
+        for out in outputs
+    )
+    assert (got - want).norm() <= 1e-4 * want.norm() and "dppb_step_bwd_kernel" in launches
 
 
 def test_fullgraph_with_the_encoder_and_autocast(random_encoders):
     torch.compiler.reset()
-    model, image = pixie_fast.PixIE(width=8).to(DEVICE), torch.rand(1, 3, 70, 100, device=DEVICE)
-    with torch.autocast(DEVICE.type, torch.bfloat16), torch.no_grad():
-        torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(image), model(image))
+    eager, image = reference.PixIE(width=8).to(DEVICE), torch.rand(1, 3, 70, 100, device=DEVICE)
+    with torch.no_grad():
+        want = eager(image)
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            got = torch.compile(pixie_fast.fuse(eager), fullgraph=True, backend="eager")(image)
+            rounded = eager(image)
+    assert got.dtype == rounded.dtype and (got - want).norm() <= 2 * (rounded - want).norm()
 
 
 def test_ddp_reduces_every_gradient(tmp_path, launches):

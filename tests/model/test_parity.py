@@ -13,7 +13,7 @@ from pixie_fast import reference
 
 from ..support import DEVICE
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 ABLATIONS = ["denoise", "mrpe", "dppb", "prompted", "continuous", "attention"]
 
 
@@ -26,14 +26,15 @@ def tiny(batch=1, height=50, image_width=70, depth=4, **options):
 
 
 @pytest.mark.parametrize(
-    "mode", ["fp32", "autocast-bf16", *(pytest.param(m, marks=slow) for m in ("tf32", "bf16", "fp16", "autocast-fp16"))]
+    "mode",
+    ["fp32", "autocast-bf16", *(pytest.param(m, marks=exhaustive) for m in ("tf32", "bf16", "fp16", "autocast-fp16"))],
 )
 def test_kernels(mode, launches, long_loops):
     check(tiny(depth=1), MODES[mode])
     assert {"dppb_ffn_kernel", "dppb_step_bwd_kernel", "gdfn_fwd_kernel", "bias_gelu_bwd_kernel"} <= set(launches)
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize(("width", "attn_dim"), [(16, 32), (64, 64)])
 def test_other_widths(width, attn_dim, launches, long_loops):
     check(tiny(1, 64, 64, depth=1, width=width, attn_dim=attn_dim), MODES["fp32"], backward=width < 64)
@@ -41,7 +42,7 @@ def test_other_widths(width, attn_dim, launches, long_loops):
 
 
 @pytest.mark.parametrize("option", ABLATIONS)
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=slow)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=exhaustive)])
 def test_ablations(option, backend, launches, long_loops):
     with pixie_fast.backend(backend):
         check(tiny(depth=1, **{option: False}), MODES["fp32"])

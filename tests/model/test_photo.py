@@ -11,7 +11,7 @@ from pixie_fast.reference.encoder import DINOV2
 from ..support import DEVICE
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_darkened_photo(launches, long_loops):
     photo = torch.from_numpy(pytest.importorskip("skimage.data").astronaut()).permute(2, 0, 1)[None] / 255
     dark = 0.15 * photo**2 + 0.01 * torch.rand_like(photo)
