@@ -11,7 +11,7 @@ from torch import Tensor
 
 Grads = tuple[Tensor | None, ...]
 
-# Programs that share a long sum. It is a constant, so the order of the sum is the same on every device.
+# Programs that share a long sum. It is a constant, so the order of the sum does not depend on the device's size.
 SUM_PROGRAMS = 512
 
 # Added to every launch.
