@@ -3,7 +3,7 @@
 from setuptools import setup
 
 setup(
-    packages=["pixie_fast", "pixie_fast.ops", "pixie_fast.kernels", "pixie_fast.reference"],
+    packages=["pixie_fast", *(f"pixie_fast.{name}" for name in ("ops", "portable", "kernels", "reference"))],
     package_dir={"pixie_fast.kernels": "kernels", "pixie_fast.reference": "reference"},
     package_data={"pixie_fast": ["py.typed"]},
 )

@@ -25,6 +25,7 @@ class Settings:
     mode: str
     graphs: bool
     duration: float  # seconds of samples for each measurement
+    threads: int | None = None  # on a CPU; None leaves torch's choice
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -34,7 +35,8 @@ def describe(settings: Settings) -> dict[str, Any]:
     else:
         lines = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
         name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.processor())
-        hardware = f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+        threads = settings.threads or torch.get_num_threads()
+        hardware = f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
     packages = ["torch", "timm"] + ["triton"] * (platform.system() == "Linux")
     return {
         "hardware": hardware,
@@ -61,6 +63,7 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
     """The figures of one row, or as its `status` the reason why there are none."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log each start and stop
     torch.backends.cudnn.benchmark = True
+    torch.set_num_threads(settings.threads or torch.get_num_threads())
     torch.compiler.reset()
     try:
         checked = {"parity_error_over_bound": parity(workload.case, settings)} if variant == OURS else {}
@@ -97,9 +100,10 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
 
     grad = torch.randn_like(forward())
     call: timing.Call = (lambda: torch.autograd.grad(forward(), leaves, grad)) if workload.backward else forward
-    call()
-    peak = timing.peak_bytes(call, device)
+    if workload.backward:
+        call()
     p20, p50, p80 = timing.percentiles(timing.as_graph(call) if settings.graphs else call, device, settings.duration)
+    peak = timing.peak_bytes(call, device)  # last: the profiler leaves a CPU's heap in pieces
 
     # What no implementation can avoid: forward reads its operands and writes its result; backward reads the operands
     # and the result's gradient, and writes the operands' gradients.

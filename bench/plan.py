@@ -31,12 +31,12 @@ def default_sizes(case: str, backward: bool, gpu: bool, quick: bool) -> list[Siz
     return [(1, 1080, 1920), (1, 400, 600)] if gpu and not quick else [(1, 400, 600)]
 
 
-def workloads(cases: list[str], passes: list[bool], size: Size | None, gpu: bool, quick: bool) -> list[Workload]:
+def workloads(cases: list[str], passes: list[bool], sizes: list[Size], gpu: bool, quick: bool) -> list[Workload]:
     return [
         Workload(case, each, backward)
         for case in cases or CASES
         for backward in passes
-        for each in ([size] if size else default_sizes(case, backward, gpu, quick))
+        for each in sizes or default_sizes(case, backward, gpu, quick)
     ]
 
 
@@ -49,7 +49,7 @@ def schedule(work: list[Workload], variants: list[str], gpu: bool, quick: bool) 
     def rank(job: tuple[Workload, str]) -> tuple[int, bool, bool]:
         each, variant = job
         if variant not in COMPILED:
-            return -1, False, False
+            return -1, variant != OURS and not gpu, False
         return COMPILED.index(variant), each.case == "model" and gpu, each.case.startswith("model")
 
     return sorted(jobs, key=rank)

@@ -47,7 +47,9 @@ def main(
     case: Annotated[list[str] | None, typer.Option(help=f"Only these: {', '.join(CASES)}.")] = None,
     variant: Annotated[list[str] | None, typer.Option(help=f"Only these: {', '.join(plan.VARIANTS)}.")] = None,
     backward: Annotated[bool | None, typer.Option("--backward/--forward", help="Only this pass.")] = None,
-    size: Annotated[str | None, typer.Option(help="BATCHxHEIGHTxWIDTH, in place of each case's own.")] = None,
+    size: Annotated[list[str] | None, typer.Option(help="BATCHxHEIGHTxWIDTH, in place of each case's own.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all cores.")] = None,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Time to sample each row for. Default: 1.")] = None,
     mode: Annotated[str | None, typer.Option(help=f"{', '.join(MODES)}. Default: bf16 on a GPU, else fp32.")] = None,
     graphs: Annotated[bool, typer.Option(help="On a GPU, replay every variant as a CUDA graph.")] = True,
     timings: Annotated[bool, typer.Option(help="Take the timings.")] = True,
@@ -59,14 +61,13 @@ def main(
 ) -> None:
     """Checks parity, then times pixie_fast beside eager PyTorch and torch.compile."""
     gpu, cases, variants = torch.cuda.is_available(), case or [], variant or []
-    settings = Settings(
-        torch.device("cuda" if gpu else "cpu"), mode or ("bf16" if gpu else "fp32"), gpu and graphs, 0.2 if quick else 1
-    )
+    device, duration = torch.device("cuda" if gpu else "cpu"), seconds or (0.2 if quick else 1)
+    settings = Settings(device, mode or ("bf16" if gpu else "fp32"), gpu and graphs, duration, threads)
     one_of("--case", cases, CASES)
     one_of("--variant", variants, plan.VARIANTS)
     one_of("--mode", [settings.mode], MODES)
     passes = [False, True] if backward is None else [backward]
-    work = plan.workloads(cases, passes, parse_size(size, cases) if size else None, gpu, quick)
+    work = plan.workloads(cases, passes, [parse_size(text, cases) for text in size or []], gpu, quick)
     jobs = plan.schedule(work, variants, gpu, quick) if timings else []
     out = out or Path(__file__).with_name("out") / f"{datetime.now():%Y%m%d-%H%M%S}.json"
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -90,6 +91,8 @@ def main(
                     results[part] += counted.get(part, [])
                 report.save(results, out)
         for index, (workload, name) in enumerate(jobs, 1):
+            if not gpu and name != plan.OURS and index > 1 and jobs[index - 2][1] == plan.OURS:
+                worker.close()  # the baselines get a heap that the portable path has not shaped
             row = {"workload": str(workload), "variant": name, **worker.run(measure, workload, name, settings)}
             log.print(f"{index}/{len(jobs)} {workload}, {name}: {row['status']}")
             results["timings"].append(row)

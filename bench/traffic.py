@@ -5,10 +5,11 @@ timings. To err against ourselves, the launches hidden inside torch operators ar
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -112,9 +113,9 @@ def as_cudnn(func: Any, args: Any, out: Any) -> Any:
 
 
 @contextmanager
-def recording(target: str = "sm_90", strict: bool = False) -> Iterator[list[Launch]]:
+def recording(target: str = "sm_90", strict: bool = False, recorder: Recorder | None = None) -> Iterator[list[Launch]]:
     """Every op takes the Triton backend, with the launch settings of `target`, but nothing runs."""
-    recorder = Recorder(strict)
+    recorder = recorder or Recorder(strict)
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
         mock.patch.object(dispatch, "device_gap", lambda device: None),
@@ -123,6 +124,36 @@ def recording(target: str = "sm_90", strict: bool = False) -> Iterator[list[Laun
         recorder,
     ):
         yield recorder.launches
+
+
+class Allocations(Recorder):
+    """Follows the bytes in live tensors. A convolution's workspace is not among them."""
+
+    def __init__(self) -> None:
+        super().__init__(strict=False)
+        self.live: dict[int, int] = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = super().__torch_dispatch__(func, types, args, kwargs)
+        old = {x.untyped_storage()._cdata for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(out) if isinstance(x, Tensor)):
+            if storage._cdata not in old and storage._cdata not in self.live:
+                self.live[storage._cdata] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, storage._cdata)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return out
+
+    def record(self, kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+        return lambda *args, **settings: None  # a log would keep the tensors alive
+
+
+def peak_bytes(case: Case, mode: Mode, backend: Literal["triton", "torch"] = "triton") -> int:
+    """The most that inference on a GPU holds at once, beyond its inputs and weights."""
+    case, allocations = case.to("meta", mode.dtype), Allocations()
+    with torch.no_grad(), recording(recorder=allocations), pixie_fast.backend(backend):
+        case.fast()(*case.inputs.values())
+    return allocations.peak
 
 
 @dataclass

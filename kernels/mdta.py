@@ -177,33 +177,51 @@ def head_tile(block_h: int, rolling: bool = False) -> tuple[int, int]:
     return (128, 8) if rolling else (block(4096 // block_h, 64), 4 if block_h <= 32 else 8)
 
 
-def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The result, plus `residual` if there is one, and the summary."""
-    batch, channels = qkv.shape[:2]
-    out = qkv.new_map(channels) if residual is None else new_map(residual)
-    summary = new_summary(out, weights)
-    _, heads, _, block_h = summary.shape
-    values = 2 * qkv.outputs // 3  # where v starts
+def head_settings(qkv: Dconv, source: Source) -> tuple[int, dict[str, int]]:
+    """The pixels in a tile, and what else both sweeps are launched with."""
+    block_h = block(qkv.sizes["GROUP"])
     block_p, warps = head_tile(block_h, source.rolling)
-    common = {"BLOCK_H": block_h, "ROLLING": source.rolling, "num_warps": warps, "num_stages": 2}
+    return block_p, {"BLOCK_H": block_h, "ROLLING": source.rolling, "num_warps": warps, "num_stages": 2}
 
+
+def gram(qkv: Dconv, source: Source) -> Tensor:
+    """The first sweep's partial sums, `[B, heads, count, BLOCK_H + 2, BLOCK_H]`."""
+    batch, heads, (block_p, common) = qkv.shape[0], qkv.sizes["GROUPS"] // 3, head_settings(qkv, source)
     sweep = qkv.sweep(block_p, rolling=source.rolling, programs_each=heads)
-    partials = new_sums(out, batch * heads, sweep.programs, block_h + 2, block_h)
+    partials = new_sums(source.values, batch, heads, sweep.programs, common["BLOCK_H"] + 2, common["BLOCK_H"])
     launch(
-        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.part(0, values), partials, sweep.programs,
-        *sweep.sizes, **sweep.settings, **common,
+        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.part(0, 2 * qkv.outputs // 3), partials,
+        sweep.programs, *sweep.sizes, **sweep.settings, **common,
     )  # fmt: skip
+    return partials
+
+
+def summarise(partials: Tensor, weights: MDTAWeights) -> Tensor:
+    (batch, heads, count, _, block_h), summary = partials.shape, new_summary(partials, weights)
     launch(
-        mdta_softmax_kernel, (batch * heads, block_h), partials, weights.temperature.contiguous(), summary,
-        sweep.programs, HEADS=heads, HEAD=channels // heads, BLOCK_H=block_h,
+        mdta_softmax_kernel, (batch * heads, block_h), partials, weights.temperature.contiguous(), summary, count,
+        HEADS=heads, HEAD=weights.project_weight.shape[0] // heads, BLOCK_H=block_h,
     )  # fmt: skip
+    return summary
+
+
+def apply(qkv: Dconv, source: Source, summary: Tensor, weights: MDTAWeights, residual: Tensor | None) -> Tensor:
+    """The second sweep: the result, plus `residual` if there is one."""
+    (batch, channels), (block_p, common) = qkv.shape[:2], head_settings(qkv, source)
+    out = qkv.new_map(channels) if residual is None else new_map(residual)
     sweep, block_c = qkv.sweep(block_p, rolling=source.rolling), block(channels, 256 // qkv.pointwise.element_size())
     launch(
         mdta_apply_kernel, (batch * sweep.programs * cdiv(channels, block_c),),
-        *source.part(values, qkv.outputs), summary, weights.project_weight.contiguous(), residual, out, *sweep.sizes,
-        BLOCK_C=block_c, **sweep.settings, **common,
+        *source.part(2 * qkv.outputs // 3, qkv.outputs), summary, weights.project_weight.contiguous(), residual, out,
+        *sweep.sizes, BLOCK_C=block_c, **sweep.settings, **common,
     )  # fmt: skip
-    return out, summary
+    return out
+
+
+def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The result and the summary."""
+    summary = summarise(gram(qkv, source), weights)
+    return apply(qkv, source, summary, weights, residual), summary
 
 
 def mdta_forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, Tensor]:

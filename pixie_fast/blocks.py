@@ -1,11 +1,12 @@
 """The fast blocks. Each is its reference module with another `forward`."""
 
-import torch.nn.functional as F
+from collections.abc import Callable
+
 from torch import Tensor
 
-from . import folds, ops, reference
+from . import glue, ops, reference
 from .ops.checks import check_like, check_map
-from .portable import channels_last, pointwise
+from .ops.denoise import denoising_block
 from .reference.pixel_blocks import PROMPT_DIM
 
 
@@ -21,13 +22,23 @@ class LayerNormGDFN(reference.LayerNormGDFN):
 
 class DenoisingBlock(reference.DenoisingBlock):
     def forward(self, x: Tensor) -> Tensor:
-        x = ops.layer_norm_mdta(x, self.norm1.weight, self.norm1.bias, self.attn.weights)
-        return ops.layer_norm_gdfn(x, self.norm2.weight, self.norm2.bias, self.ffn.weights)
+        return denoising_block(x, *self.arguments())
+
+    def halves(self) -> list[Callable[[Tensor], Tensor]]:
+        """`forward` in two calls, between which the caller can free the input. With hooks to run, it is one call."""
+        if self._forward_hooks or self._forward_pre_hooks:
+            return [self]
+        attention, ffn = self.arguments()
+        return [lambda x: ops.layer_norm_mdta(x, *attention), lambda x: ops.layer_norm_gdfn(x, *ffn)]
+
+    def arguments(self) -> tuple[tuple[Tensor, Tensor, ops.MDTAWeights], tuple[Tensor, Tensor, ops.GDFNWeights]]:
+        attention = self.norm1.weight, self.norm1.bias, self.attn.weights
+        return attention, (self.norm2.weight, self.norm2.bias, self.ffn.weights)
 
 
 class MRPE(reference.MRPE):
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(channels_last(x), *folds.embedding(self), padding=2)
+        return glue.embed(x, self)
 
 
 class SCC(reference.SCC):
@@ -44,4 +55,4 @@ class DPPB(reference.DPPB):
             prompt=(prompt, (x.shape[0], PROMPT_DIM, *grid)),
             modulation=(self.modulation.weight, self.modulation.weight.shape),
         )
-        return ops.dppb(x, pointwise(prompt, self.modulation.weight, self.modulation.bias), self.weights)
+        return ops.dppb(x, glue.project(prompt, self.modulation), self.weights)

@@ -2,17 +2,17 @@
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, TypeVar, cast, overload
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
-from . import checkpoint, folds, ops, reference
+from . import checkpoint, folds, glue, reference
 from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
-from .portable import channels_last
-from .reference.layers import weight_and_bias
-from .reference.model import pad, patch_grids
+from .ops.dispatch import wants_triton
+from .portable.layers import channels_last
+from .reference.model import Up, pad, patch_grids
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -25,26 +25,39 @@ class PixIE(reference.PixIE):
         fuse_children(self)
 
     def forward(self, image: Tensor, tokens: Tensor | None = None) -> Tensor:
+        if torch.compiler.is_compiling():  # Inductor fuses the plain glue, and fails on our views with dynamic shapes
+            return super().forward(image, tokens)
         self.check(image, tokens)
-        padded = pad(image)
+        scales, padded = cast(list[reference.Scale], list(self.scales)), pad(image)
+        prompts, shifts = self.projected_prompts(padded, tokens), folds.tap_shifts(self.stem.weight)
+
+        # All scales advance together, so only one map of each is alive.
+        maps = [self.stem(channels_last(padded))]
+        del padded
+        for scale in scales[1:]:
+            maps.append(glue.down(maps[-1], scale, 0, None, shifts))
+        large = wants_triton(image) and glue.is_large(maps[0])
+        for k in range(len(scales[0].denoise)):
+            for s, scale in enumerate(scales):
+                block = scale.denoise[k]
+                for step in block.halves() if large and isinstance(block, DenoisingBlock) else [block]:
+                    maps[s] = step(maps[s])
+                if s:
+                    maps[s] = glue.down(maps[s - 1], scale, k + 1, maps[s], shifts)
+        for s, scale in enumerate(scales):
+            maps[s] = scale.embed(maps[s])
+            for block in scale.blocks:
+                maps[s] = block(maps[s], prompts[s])
+        residual = glue.fuse_scales(maps, [cast(Up, scale.up) for scale in scales[1:]], self.fusion, shifts)
+        return image + residual[:, :, : image.shape[2], : image.shape[3]]
+
+    def projected_prompts(self, padded: Tensor, tokens: Tensor | None) -> Sequence[Tensor | None]:
         if tokens is None and self.encoder is not None:
             tokens = self.encoder(padded)
-        prompts: Sequence[Tensor | None]
         if tokens is None:
-            prompts = self.prompts(padded, None)
-        else:
-            prompts = folds.prompts(self.prompt, tokens, patch_grids(padded))
-        stream, features, shifts = [self.stem(channels_last(padded))], [], folds.tap_shifts(self.stem.weight)
-        for scale, prompt in zip(cast(Iterable[reference.Scale], self.scales), prompts, strict=True):
-            stream = folds.stream(scale, stream, shifts)
-            x = scale.embed(stream[-1])
-            for block in scale.blocks:
-                x = block(x, prompt)
-            features.append(folds.up(scale.up, x))
-        del stream, x
-        weight, bias = weight_and_bias(self.fusion.conv1)
-        residual = self.fusion.conv2(ops.bias_gelu(F.conv2d(folds.shuffle_together(features), weight, padding=1), bias))
-        return image + residual[:, :, : image.shape[2], : image.shape[3]]
+            return self.prompts(padded, None)
+        projected = glue.project(tokens, self.prompt)
+        return [glue.prompt(projected, grid) for grid in patch_grids(padded)]
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes `config.json` and `model.safetensors`. The frozen encoder is named there, not stored."""

@@ -14,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from triton.runtime.jit import KernelInterface
 
 import pixie_fast
+from pixie_fast import tiles
 from pixie_fast.kernels import launch
 
 settings.register_profile(
@@ -67,6 +68,24 @@ def launches(monkeypatch):
 def long_loops(monkeypatch):
     """Few programs share each sum, so that a small input takes several trips round every loop."""
     monkeypatch.setattr(launch, "SUM_PROGRAMS", 2)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Sets the bytes in a tile of the portable path, and lists how many tiles each sweep then takes."""
+    counts, stack = [], tiles.stack
+
+    def counted(*arguments):
+        counts.append(len(result := stack(*arguments)))
+        return result
+
+    def choose(size):
+        monkeypatch.setattr(tiles, "tile_bytes", lambda device: size)
+        monkeypatch.setattr(tiles, "stack", counted)
+        counts.clear()
+        return counts
+
+    return choose
 
 
 @pytest.fixture

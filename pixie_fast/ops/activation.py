@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..reference import functional
+from .. import portable
 from .checks import check_like, check_map
 from .dispatch import use_triton
 from .registry import Grads, Op, Tensors
@@ -17,7 +17,7 @@ def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     check_like(x, bias=(bias, x.shape[1:2]))
     if use_triton("bias_gelu", x):
         return BiasGELU.call([x, bias], [])[0]
-    return functional.bias_gelu(x, bias)
+    return portable.bias_gelu(x, bias)
 
 
 class BiasGELU(Op, name="bias_gelu"):

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
+from ..precision import residual_stream
 from ..reference.functional import GDFNWeights, MDTAWeights
 from .checks import check_gdfn, check_like, check_map, check_mdta
-from .dispatch import use_triton, width_gap
-from .registry import Grads, Op, Tensors, autocast_matrices, residual_stream
+from .dispatch import use_triton, wants_triton, width_gap
+from .registry import Grads, Op, Tensors, autocast_matrices
 
 MAX_CHANNELS = 512
 MAX_HEAD = 128
@@ -35,6 +36,19 @@ def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeight
     return portable.layer_norm_gdfn(x, weight, bias, weights)
 
 
+def denoising_block(
+    x: Tensor, attention: tuple[Tensor, Tensor, MDTAWeights], ffn: tuple[Tensor, Tensor, GDFNWeights]
+) -> Tensor:
+    """One op after the other. The portable path runs them together."""
+    check_norm(x, *attention[:2])
+    if wants_triton(x):
+        return layer_norm_gdfn(layer_norm_mdta(x, *attention), *ffn)
+    check_norm(x, *ffn[:2])
+    check_mdta(x, attention[2], x.shape[1])
+    check_gdfn(x, ffn[2])
+    return portable.denoising_block(x, attention, ffn)
+
+
 def check_norm(x: Tensor, weight: Tensor, bias: Tensor) -> None:
     check_map("x", x)
     check_like(x, weight=(weight, x.shape[1:2]), bias=(bias, x.shape[1:2]))
@@ -43,7 +57,7 @@ def check_norm(x: Tensor, weight: Tensor, bias: Tensor) -> None:
 class LayerNormMDTA(Op, name="layer_norm_mdta"):
     @staticmethod
     def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        from ..kernels.mdta import Norm, mdta_forward
+        from .banded import Norm, mdta_forward
 
         return mdta_forward(inputs[0], Norm(*inputs[1:3]), MDTAWeights(*inputs[3:]))
 
@@ -63,7 +77,7 @@ class LayerNormMDTA(Op, name="layer_norm_mdta"):
 class LayerNormGDFN(Op, name="layer_norm_gdfn"):
     @staticmethod
     def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        from ..kernels.gdfn import Norm, gdfn_forward
+        from .banded import Norm, gdfn_forward
 
         return [gdfn_forward(inputs[0], Norm(*inputs[1:3]), GDFNWeights(*inputs[3:]))]
 

@@ -49,6 +49,13 @@ def prefers_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def wants_triton(x: Tensor) -> bool:
+    """Whether ops on `x` go to the kernels where these cover them."""
+    if _choice.backend is None:
+        return prefers_triton(x.device)
+    return _choice.backend == "triton"
+
+
 def device_gap(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, if they cannot."""
     if not HAS_TRITON:
@@ -66,13 +73,12 @@ def width_gap(width: int, limit: int, what: str = "channels") -> str | None:
 
 def use_triton(op: str, x: Tensor, shape_gap: str | None = None) -> bool:
     """Whether `op` runs on Triton. `shape_gap` says why no kernel covers this shape, if none does."""
-    chosen = _choice.backend
-    if chosen == "torch" or (chosen is None and not prefers_triton(x.device)):
+    if not wants_triton(x):
         return False
     gap = device_gap(x.device) or shape_gap or (None if x.dtype in KERNEL_DTYPES else f"no kernel takes {x.dtype}")
     if gap is None:
         return True
-    if chosen == "triton":
+    if _choice.backend == "triton":
         raise NotImplementedError(f"{op} cannot run under backend('triton'): {gap}")
     if not torch.compiler.is_compiling() and (message := f"{op} takes the portable path: {gap}") not in _warned:
         _warned.add(message)

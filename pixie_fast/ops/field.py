@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
+from ..precision import autocast
 from ..reference.functional import PATCH
 from .checks import check_like, check_map, check_patch
 from .dispatch import use_triton
-from .registry import Grads, Op, Tensors, autocast
+from .registry import Grads, Op, Tensors
 
 PATCHES = (8, 16, 32)
 

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import portable
+from ..portable.layers import channels_last
+from ..precision import autocast, residual_stream
 from ..reference import functional
 from ..reference.functional import PATCH, DPPBWeights, SCCWeights
 from .checks import check_dppb, check_map
-from .dispatch import use_triton
+from .dispatch import use_triton, wants_triton
 from .field import modulation_field
 from .modulate import gated_residual, rms_norm_modulate
-from .registry import Grads, Op, Tensors, autocast, autocast_matrices, residual_stream
+from .registry import Grads, Op, Tensors, autocast_matrices
 from .scc import scc_attention, scc_gap
 
 MAX_CHANNELS = 128  # a wider row of pixels does not fit in registers
@@ -28,12 +31,14 @@ def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     if continuous and fits and use_triton("dppb", x):
         flat = autocast_matrices([*weights.smooth, *weights.ffn, *(weights.attention or ())])
         return DPPB.call([residual_stream(x), autocast(m), *flat], [])[0]
+    if not wants_triton(x) and not torch.compiler.is_compiling():
+        return portable.dppb(x, m, weights)
 
     # Step by step, each on its own op's backend.
     if continuous:
         field = modulation_field(m, *weights.smooth)
     else:
-        field = F.interpolate(portable.channels_last(m), scale_factor=PATCH, mode="nearest").to(m.dtype)
+        field = F.interpolate(channels_last(m), scale_factor=PATCH, mode="nearest").to(m.dtype)
     chunks = field.split(x.shape[1], dim=1)
     if weights.attention is not None:
         x = gated_residual(x, chunks[2], scc_attention(rms_norm_modulate(x, chunks[0], chunks[1]), weights.attention))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..reference.model import autocast_dtype
+from ..precision import autocast
 
 Tensors = Sequence[Tensor]
 Grads = Sequence[Tensor | None]
@@ -84,16 +84,6 @@ def register(op: type[Op], name: str) -> Any:
     return forward
 
 
-def autocast(x: Tensor) -> Tensor:
-    """`x` as a convolution would see it. An op's dots run in the dtype of the tensors that pass through here."""
-    return x.to(autocast_dtype(x) or x.dtype)
-
-
 def autocast_matrices(weights: Tensors) -> list[Tensor]:
     """Casts the 1 x 1 convolutions' weights. Kernels read the small ones in any dtype, which saves a launch each."""
     return [autocast(w) if w.dim() == 4 and w.shape[2] == 1 else w for w in weights]
-
-
-def residual_stream(x: Tensor) -> Tensor:
-    """`x` in the dtype that `x + convolution(x)` has."""
-    return x.to(torch.promote_types(x.dtype, autocast_dtype(x) or x.dtype))

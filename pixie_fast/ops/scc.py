@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
+from ..precision import autocast
 from ..reference.functional import PATCH, SCCWeights
 from .checks import check_map, check_patch, check_scc
 from .dispatch import use_triton, width_gap
-from .registry import Grads, Op, Tensors, autocast, autocast_matrices
+from .registry import Grads, Op, Tensors, autocast_matrices
 
 MAX_ATTN_DIM = 64
 

@@ -89,7 +89,7 @@ def test_peak_memory():
 
 
 def test_a_gpu_run_takes_our_rows_before_any_compile():
-    jobs = plan.schedule(plan.workloads([], [False, True], None, gpu=True, quick=False), [], gpu=True, quick=False)
+    jobs = plan.schedule(plan.workloads([], [False, True], [], gpu=True, quick=False), [], gpu=True, quick=False)
     compiled = [variant in plan.COMPILED for _, variant in jobs]
     assert compiled == sorted(compiled) and {variant for _, variant in jobs} == set(plan.VARIANTS)
 

@@ -53,6 +53,19 @@ def test_saved_for_backward():
     assert 1000 <= trace("model", "fp32").saved_bytes / PIXELS <= 5000
 
 
+@pytest.mark.parametrize(("mode", "budget"), [("fp32", 512), ("bf16", 256)])
+@pytest.mark.parametrize(
+    ("backend", "size"),
+    [("triton", (2001, 2001)), ("triton", (4000, 6000)), pytest.param("torch", (2001, 2001), marks=pytest.mark.slow)],
+)
+def test_peak_memory_above_4_megapixels(backend, size, mode, budget):
+    """The first size has the most padding and the least room for fixed costs."""
+    torch.use_deterministic_algorithms(False)
+    with torch.device("meta"):
+        case = cases.model(1, *size)
+    assert budget / 2 <= traffic.peak_bytes(case, MODES[mode], backend) / (size[0] * size[1]) <= budget
+
+
 def test_backward_traffic():
     assert moved(trace("model").backward) <= moved(trace("model", fast=False).backward) / 3
 

@@ -1,0 +1,52 @@
+"""Small layers on channels-last maps, each in the form for which torch has its fastest CPU code."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..precision import autocast, widen
+from ..reference.functional import LAYER_NORM_EPS
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def as_pixels(x: Tensor) -> Tensor:
+    """`[B, C, H, W]` as `[B, H, W, C]`."""
+    return x.permute(0, 2, 3, 1)
+
+
+def as_map(pixels: Tensor) -> Tensor:
+    return pixels.permute(0, 3, 1, 2)
+
+
+def as_kernel(matrix: Tensor, size: int) -> Tensor:
+    """`[outputs, size * size * inputs]` as a channels-last convolution weight."""
+    return as_map(matrix.unflatten(1, (size, size, -1)))
+
+
+def prepared(weight: Tensor) -> Tensor:
+    """A convolution's weight or bias as every tile will use it."""
+    return autocast(weight).to(memory_format=torch.channels_last) if weight.dim() == 4 else autocast(weight)
+
+
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A 1 x 1 convolution. On one thread torch leaves it to a slower BLAS unless it is dilated, to no effect."""
+    alone = not torch.compiler.is_compiling() and x.is_cpu and torch.get_num_threads() == 1
+    dilation = 2 if alone and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32 else 1
+    return F.conv2d(x.to(weight.dtype), weight, bias, dilation=dilation)
+
+
+def gelu_(x: Tensor) -> Tensor:
+    """It may overwrite `x`. oneDNN's GELU takes only tensors that are contiguous as they stand."""
+    return as_map(F.gelu(as_pixels(x)) if x.requires_grad else torch.ops.aten.gelu_(as_pixels(x)))
+
+
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return gelu_(x + bias.to(x.dtype)[:, None, None])
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """In fp32: on a CPU, torch sums a 16-bit norm's weight gradients in 16 bits."""
+    return as_map(F.layer_norm(widen(as_pixels(x)), weight.shape, widen(weight), widen(bias), LAYER_NORM_EPS))

@@ -1,0 +1,31 @@
+"""Tiles cover a batch exactly once, and hold their halos."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pixie_fast import tiles
+from pixie_fast.tiles import Cut
+
+sides = st.integers(1, 40)
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 5), sides, sides, st.integers(1, 3000), st.integers(1, 3))
+def test_tiles_cover_once_and_hold_their_halos(small_tiles, batch, height, width, pixels, halo):
+    small_tiles(4 * pixels)
+    seen = torch.zeros(batch, 1, height, width)
+    numbered = torch.arange(seen.numel()).view(seen.shape)
+    for tile in tiles.cover(seen, least=halo):
+        seen[Cut(1).of(tile)] += 1
+        assert torch.equal(tile.trim(numbered[Cut(1, halo).of(tile)], halo), numbered[Cut(1).of(tile)])
+        assert seen[Cut(1).of(tile)].numel() <= max(4 * pixels, (2 * halo) ** 2)
+    assert (seen == 1).all()
+
+
+def test_bands_are_contiguous():
+    x = torch.empty(3, 4, 10, 7, memory_format=torch.channels_last)
+    for pixels, count in [(1, 30), (30, 9), (70, 3), (150, 2)]:
+        bands = tiles.bands(x, pixels)
+        assert len(bands) == count
+        assert all(x[Cut(1, 1).of(band)].is_contiguous(memory_format=torch.channels_last) for band in bands)
