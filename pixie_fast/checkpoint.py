@@ -56,16 +56,22 @@ def download(source: str | os.PathLike[str], revision: str | None) -> Path:
         raise FileNotFoundError(f"{source} is not a folder, and the Hub did not serve it: {error}") from error
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """The fields of a file with a `format_version` of at most `newest`, without that one."""
     try:
-        arguments = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte order marks
+        content = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte order marks
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
-    version = arguments.pop("format_version", None) if isinstance(arguments, dict) else None
+    version = content.pop("format_version", None) if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:
         raise ValueError(f"{path} is not a PixIE configuration: it has no valid format_version")
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade it")
+    if version > newest:
+        raise ValueError(f"{path} has format {version}, and this release reads up to {newest}: upgrade it")
+    return content
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    arguments = read_json(path, FORMAT_VERSION)
     if wrong := arguments.keys() ^ {field.name for field in fields(Config)}:
         raise ValueError(f"{path} has unknown or missing options: {', '.join(sorted(wrong))}")
     return arguments

@@ -1,0 +1,1 @@
+"""Scores a model, or another method's outputs. docs/evaluation.md has the conventions."""

@@ -1,0 +1,92 @@
+"""The metrics, by the conventions of the low-light literature."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from skimage.metrics import structural_similarity
+from torch import Tensor, nn
+
+from ..images import Pixels
+from ..perceptual import LPIPS
+
+BT601 = np.array([0.299, 0.587, 0.114])
+Scores = dict[str, float]
+
+
+def as_batch(pixels: Pixels, device: torch.device) -> Tensor:
+    return torch.from_numpy(pixels).to(device)[None].permute(0, 3, 1, 2)
+
+
+def to_8_bits(pixels: np.ndarray) -> Pixels:
+    return (np.rint(pixels.clip(0, 1) * 255) / 255).astype(np.float32)
+
+
+@torch.no_grad()
+def enhanced(model: nn.Module, low: Pixels, device: torch.device) -> Pixels:
+    """The output as an 8-bit file would hold it."""
+    return to_8_bits(model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy())
+
+
+def gt_mean(output: Pixels, target: Pixels) -> Pixels:
+    """`output` scaled to the target's mean grey."""
+    grey, wanted = (x.mean((0, 1), dtype=np.float64) @ BT601 for x in (output, target))
+    return output if grey == 0 else to_8_bits(output * (wanted / grey))
+
+
+def psnr(output: Pixels, target: Pixels) -> float:
+    error = np.square(output - target).mean(dtype=np.float64)
+    return math.inf if error == 0 else -10 * math.log10(error)
+
+
+def ssim(output: Pixels, target: Pixels) -> float:
+    window = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False}
+    return float(structural_similarity(output, target, data_range=1, channel_axis=2, **window))
+
+
+class FullReference:
+    """PSNR, SSIM and, if asked, LPIPS: plain, then after GT-mean."""
+
+    def __init__(self, device: torch.device, lpips: bool) -> None:
+        self.device, self.lpips = device, LPIPS().to(device) if lpips else None
+
+    @torch.no_grad()
+    def __call__(self, output: Pixels, target: Pixels) -> Scores:
+        output, target = to_8_bits(output), to_8_bits(target)
+        scores: Scores = {}
+        for prefix, x in (("", output), ("gt_mean_", gt_mean(output, target))):
+            scores |= {f"{prefix}psnr": psnr(x, target), f"{prefix}ssim": ssim(x, target)}
+            if self.lpips is not None:
+                scores[f"{prefix}lpips_vgg"] = self.lpips(
+                    as_batch(x, self.device), as_batch(target, self.device)
+                ).item()
+        return scores
+
+
+class NoReference:
+    """NIQE and CLIP-IQA, from pyiqa."""
+
+    NAMES = ("niqe", "clipiqa")
+
+    def __init__(self, device: torch.device) -> None:
+        try:
+            import pyiqa
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                "No targets were found. Name their folder with --targets, or for NIQE and CLIP-IQA install pyiqa, "
+                "whose licence is non-commercial: pip install pyiqa"
+            ) from error
+        self.device = device
+        try:
+            self.metrics: dict[str, Any] = {name: pyiqa.create_metric(name, device=device) for name in self.NAMES}
+        except OSError as error:
+            raise OSError(f"pyiqa could not download the weights of its metrics: {error}") from error
+
+    @torch.no_grad()
+    def __call__(self, output: Pixels) -> Scores:
+        return {name: metric(as_batch(to_8_bits(output), self.device)).item() for name, metric in self.metrics.items()}
+
+
+def average(rows: list[Scores]) -> Scores:
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}

@@ -1,0 +1,51 @@
+"""Scores a data set's test split."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from .. import images, pairs
+from ..images import Pixels
+from ..model import PixIE
+from ..pairs import Pair
+from ..perceptual import SMALLEST_SIDE
+from .metrics import FullReference, NoReference, Scores, enhanced
+
+
+def check_size(pair: Pair, low: Pixels, target: Pixels) -> None:
+    if min(low.shape[:2]) < SMALLEST_SIDE:
+        raise ValueError(f"{pair.low} is {pairs.size(low)}, and the metrics need {SMALLEST_SIDE} pixels a side")
+
+
+def method(weights: str | None, outputs: Path | None, device: torch.device) -> Callable[[Pixels], Pixels]:
+    if outputs is not None:
+        return lambda output: output
+    model = PixIE.from_pretrained(weights).to(device)
+    return lambda low: enhanced(model, low, device)
+
+
+def evaluate(
+    data: Path, targets: Path | None, weights: str | None, outputs: Path | None, lpips: bool, device: torch.device
+) -> dict[str, Scores]:
+    """Each image's scores: of the model with `weights`, in fp32, or else of the files in `outputs`."""
+    if weights is not None and outputs is not None:
+        raise ValueError("Give --weights or --outputs, not both")
+    if found := pairs.find(data, "test", targets):
+        if outputs is not None:
+            found = pairs.match(pairs.by_name(outputs), {pair.name: pair.target for pair in found}, "output")
+        pairs.survey(found, check_size)
+        enhance, score = method(weights, outputs, device), FullReference(device, lpips)
+        read = ((pair.name, *pair.read()) for pair in tqdm(found, "scoring", leave=False, disable=None))
+        return {name: score(enhance(low), target) for name, low, target in read}
+
+    files = pairs.by_name(data)
+    if outputs is not None:
+        inputs, files = files, pairs.by_name(outputs)
+        pairs.refuse([f"{path} has no output" for name, path in inputs.items() if name not in files])
+        files = {name: files[name] for name in inputs}
+    judge, enhance = NoReference(device), method(weights, outputs, device)
+    return {
+        name: judge(enhance(images.read(files[name]))) for name in tqdm(files, "scoring", leave=False, disable=None)
+    }

@@ -1,0 +1,1 @@
+"""Trains the fast model on pairs. docs/training.md describes a run."""

@@ -1,0 +1,81 @@
+"""A run's folder. Every file in it appears whole or not at all, and nothing in it is unpickled."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from ..checkpoint import read_json
+from ..images import is_hidden
+from .recipe import flag
+from .state import State
+
+FORMAT_VERSION = 1
+SETTINGS, STATE = "run.json", "state.safetensors"
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    staging = path.with_name(f".saving-{path.name}")
+    write(staging)
+    with staging.open("rb+") as file:
+        os.fsync(file.fileno())
+    staging.replace(path)
+
+
+@contextmanager
+def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
+    """Holds `folder` for the run with these settings. It must be new, empty, or that same run's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / SETTINGS).exists() and any(not is_hidden(path.name) for path in folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty and is not a run: choose another folder")
+    try:
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout as error:
+        raise FileExistsError(f"Another process is training in {folder}") from error
+    with lock:
+        if (folder / SETTINGS).exists():
+            check_same(folder, read_json(folder / SETTINGS, FORMAT_VERSION), settings)
+        else:
+            text = json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n"
+            write_whole(folder / SETTINGS, lambda path: path.write_text(text))
+        for unfinished in folder.glob("*/.saving-*"):
+            shutil.rmtree(unfinished)
+        yield
+
+
+def check_same(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    differences = [
+        "other data" if name == "data" else f"{flag(name)} {stored.get(name)}, not {value}"
+        for name, value in settings.items()
+        if stored.get(name) != value
+    ]
+    if differences:
+        raise FileExistsError(f"{folder} holds another run, with {'; '.join(differences)}. Choose another folder")
+
+
+def save(folder: Path, state: State) -> None:
+    if not state.is_finite():
+        raise FloatingPointError(f"Training diverged before step {state.step}. The last checkpoint is unchanged")
+    state.published.save_pretrained(folder / "last")  # first, so that it is there once the state says "finished"
+    tensors = {name: x.contiguous() for name, x in state.tensors().items()}
+    write_whole(folder / STATE, lambda path: save_file(tensors, path))
+
+
+def restore(folder: Path, state: State) -> None:
+    if not (path := folder / STATE).exists():
+        return
+    try:
+        stored, live = load_file(path), state.tensors()
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    if {name: x.shape for name, x in stored.items()} != {name: x.shape for name, x in live.items()}:
+        raise ValueError(f"{path} does not belong to the run in {folder / SETTINGS}")
+    for name, x in live.items():
+        x.copy_(stored[name])

@@ -1,0 +1,83 @@
+"""What the first process does between steps: progress, curves, validation and checkpoints."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from ..evaluation.metrics import FullReference, average, enhanced
+from ..pairs import Pair
+from . import folder
+from .state import State
+
+CURVE_STEPS = 20
+PICTURES = 4
+
+
+class Monitor:
+    def __init__(
+        self, run: Path, state: State, validation: Sequence[Pair], validate_every: int, save_minutes: float
+    ) -> None:
+        self.run, self.state, self.validation = run, state, validation
+        self.validate_every, self.save_seconds, self.saved_at = validate_every, 60 * save_minutes, time.monotonic()
+        self.curves = SummaryWriter(run / "logs", purge_step=int(state.step) + 1)
+        self.bar = tqdm(total=state.recipe.steps, initial=int(state.step), unit="step", disable=None)
+        self.losses: list[dict[str, Tensor]] = []
+
+    def after_step(self, losses: dict[str, Tensor] | None, last: bool) -> None:
+        """`losses` is None if the step was skipped."""
+        step = int(self.state.step)
+        self.bar.update()
+        if losses is None:
+            self.bar.write(f"Step {step} was skipped: its loss or gradient is not finite")
+        else:
+            self.losses.append({name: x.detach() for name, x in losses.items()})
+        if self.losses and (step % CURVE_STEPS == 0 or last):
+            self.draw_losses(step)
+        if self.validation and (step % self.validate_every == 0 or step == self.state.recipe.steps):
+            self.validate(step)
+        if last or (losses is not None and time.monotonic() - self.saved_at >= self.save_seconds):
+            self.save()
+
+    def draw_losses(self, step: int) -> None:
+        means = {name: torch.stack([row[name] for row in self.losses]).mean().item() for name in self.losses[0]}
+        self.losses.clear()
+        for name, value in means.items():
+            self.curves.add_scalar(f"loss/{name}", value, step)
+        self.curves.add_scalar("learning_rate", self.state.recipe.learning_rate(step - 1), step)
+        self.bar.set_postfix(loss=f"{means['total']:.4f}")
+
+    def validate(self, step: int) -> None:
+        device = self.state.model.stem.weight.device
+        score, rows = FullReference(device, lpips=False), []
+        for index, pair in enumerate(self.validation):
+            low, target = pair.read()
+            output = enhanced(self.state.published, low, device)
+            rows.append(score(output, target))
+            if index < PICTURES:
+                self.curves.add_image(f"validation/{index}", np.hstack([low, output, target]), step, dataformats="HWC")
+        means = average(rows)
+        for name, value in means.items():
+            self.curves.add_scalar(f"validation/{name}", value, step)
+        self.bar.write(
+            f"Step {step}: validation PSNR {means['psnr']:.2f}, SSIM {means['ssim']:.3f}, "
+            f"GT-mean PSNR {means['gt_mean_psnr']:.2f}"
+        )
+        if means["psnr"] > self.state.best_psnr and self.state.is_finite():
+            self.state.best_psnr.fill_(means["psnr"])
+            self.state.published.save_pretrained(self.run / "best")
+            self.save()  # or a resumed run would not know of this best
+
+    def save(self) -> None:
+        self.curves.flush()
+        folder.save(self.run, self.state)
+        self.saved_at = time.monotonic()
+
+    def close(self) -> None:
+        self.bar.close()
+        self.curves.close()

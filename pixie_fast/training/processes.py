@@ -1,0 +1,39 @@
+"""The processes that torchrun started, or this one alone."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class Processes(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Gives every process the first one's values. Only the first needs the run's folder."""
+        for x in tensors if self.size > 1 else ():
+            sent = x.to(self.device).contiguous()
+            dist.broadcast(sent, 0)
+            x.copy_(sent)
+
+
+@contextmanager
+def join(device: torch.device) -> Iterator[Processes]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_available() or not dist.is_torchelastic_launched():
+        yield Processes(0, 1, device)
+        return
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    try:
+        yield Processes(dist.get_rank(), dist.get_world_size(), device)
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,63 @@
+"""Training samples. Each depends on the seed and its number alone, so a run can resume, or be shared, at any step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ..pairs import Pair
+from .recipe import Recipe
+
+ORDER, SAMPLE = range(2)  # the streams of random numbers
+
+
+def crop(pair: np.ndarray, side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
+    """Of `[2, H, W, 3]`. A `whole` scene is shrunk by leaving pixels out, which keeps their noise as it was."""
+    height, width = pair.shape[1:3]
+    extent = min(height, width) if whole else side
+    top, left, offsets = (
+        rng.integers(height - extent + 1),
+        rng.integers(width - extent + 1),
+        np.arange(side) * extent // side,
+    )
+    return pair[:, top + offsets][:, :, left + offsets]
+
+
+def vary_exposure(low: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Lights all of the input, or random regions of it, up to as well as the target.
+
+    Paired sets are dark all over, so a model that has seen nothing else blows out whatever is already bright.
+    """
+    cells = rng.integers(1, 5)
+    noise = torch.from_numpy(rng.standard_normal((1, 1, cells, cells), dtype=np.float32))
+    regions = F.interpolate(noise, low.shape[1:], mode="bicubic")[0]
+    grey = F.avg_pool2d(target.mean(0, keepdim=True), 5, 1, 2, count_include_pad=False)
+    bright = (grey - grey.mean()) / (grey.std() + 0.02)  # skies and lamps are the bright parts of their targets too
+    light = torch.sigmoid(rng.uniform(1, 6) * (regions + rng.uniform(0, 2) * bright))
+    return torch.lerp(low, target, light), target
+
+
+class Samples(Dataset[tuple[Tensor, Tensor]]):
+    """Every pair comes once in an epoch, cropped, and in one of the eight rotations and flips."""
+
+    def __init__(self, pairs: Sequence[Pair], recipe: Recipe) -> None:
+        self.pairs, self.recipe = pairs, recipe
+
+    def __getitem__(self, number: int) -> tuple[Tensor, Tensor]:
+        recipe, (epoch, place) = self.recipe, divmod(number, len(self.pairs))
+        order = np.random.default_rng([recipe.seed, ORDER, epoch]).permutation(len(self.pairs))
+        rng = np.random.default_rng([recipe.seed, SAMPLE, number])
+        pair = crop(np.stack(self.pairs[order[place]].read()), recipe.crop, rng.random() < recipe.whole_scenes, rng)
+        pair = np.rot90(pair[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
+        low, target = torch.from_numpy(pair.transpose(0, 3, 1, 2).copy())
+        return vary_exposure(low, target, rng) if rng.random() < recipe.vary_exposure else (low, target)
+
+
+def loader(samples: Samples, steps: range, rank: int, processes: int, workers: int, pin: bool) -> DataLoader:
+    """This process's share of each step's batch."""
+    batch = samples.recipe.batch
+    numbers = [list(range(step * batch + rank, (step + 1) * batch, processes)) for step in steps]
+    return DataLoader(samples, batch_sampler=numbers, num_workers=workers, pin_memory=pin)

@@ -1,0 +1,53 @@
+"""Checks the pairs, and holds some scenes out for validation. Data sets repeat a scene at several exposures."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.sparse.csgraph import connected_components
+
+from .. import pairs
+from ..images import Pixels
+from ..pairs import Pair
+from .recipe import Recipe
+
+SAME_SCENE = 0.9  # the correlation between two targets' thumbnails
+MOST_SCENES = 32  # more would only slow validation
+
+
+class Data(NamedTuple):
+    training: list[Pair]
+    validation: list[Pair]
+    fingerprint: str  # of the names and pixels
+
+
+def thumbnail(target: Pixels) -> np.ndarray:
+    """A unit vector that does not change with exposure."""
+    small = F.adaptive_avg_pool2d(torch.from_numpy(target).permute(2, 0, 1), 16).mean(0).flatten()
+    return F.normalize(small - small.mean(), dim=0).numpy()
+
+
+def scenes(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
+    """A number for each picture, shared by those of one scene."""
+    stacked = np.stack(thumbnails)
+    return connected_components(stacked @ stacked.T > SAME_SCENE, directed=False)[1]
+
+
+def prepare(found: Sequence[Pair], recipe: Recipe) -> Data:
+    def summarise(pair: Pair, low: Pixels, target: Pixels) -> tuple[np.ndarray, bytes]:
+        if min(low.shape[:2]) < recipe.crop:
+            raise ValueError(f"{pair.low} is {pairs.size(low)}, smaller than the crop of {recipe.crop}")
+        return thumbnail(target), pair.name.encode(errors="replace") + low[::32, ::32].tobytes() + target[
+            ::32, ::32
+        ].tobytes()
+
+    thumbnails, samples = zip(*pairs.survey(found, summarise), strict=True)
+    scene = scenes(thumbnails)
+    count = scene.max() + 1
+    held = min(int(np.ceil(recipe.holdout * count)), MOST_SCENES, count - 1)
+    is_held = np.isin(scene, np.random.default_rng(0).permutation(count)[:held])  # the same for every seed
+    training, validation = ([found[i] for i in np.flatnonzero(part).tolist()] for part in (~is_held, is_held))
+    return Data(training, validation, hashlib.sha256(b"".join(samples)).hexdigest()[:16])

@@ -1,0 +1,107 @@
+import json
+import math
+import shutil
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scipy.ndimage import gaussian_filter
+
+import pixie_fast
+from pixie_fast.evaluation import metrics
+from pixie_fast.perceptual import LPIPS
+
+from .conftest import picture, write, write_pairs
+
+
+@pytest.fixture
+def scores(command, tmp_path):
+    def run(*arguments):
+        (file := tmp_path / "scores.json").unlink(missing_ok=True)
+        return command("evaluate", *arguments, "--json", file), json.loads(file.read_text())
+
+    return run
+
+
+def test_psnr_is_averaged_over_images_and_gt_mean_removes_a_gain(tmp_path, scores):
+    target = picture(0) // 4 * 4
+    for name, low in (("a", target - 4), ("[bold]b", target // 4)):
+        write(tmp_path / f"set/low/{name}.png", low.clip(0, 250))
+        write(tmp_path / f"set/high/{name}.png", target)
+    printed, result = scores(tmp_path / "set", "--outputs", tmp_path / "set/low", "--no-lpips")
+    a, b = result["images"]["a"], result["images"]["[bold]b"]
+    assert a["psnr"] == pytest.approx(20 * math.log10(255 / 4))
+    assert b["psnr"] == pytest.approx(20 * math.log10(255 / np.sqrt(np.mean((0.75 * target) ** 2))))
+    assert (b["gt_mean_psnr"], b["gt_mean_ssim"]) == (None, 1)
+    assert result["mean"]["psnr"] == pytest.approx((a["psnr"] + b["psnr"]) / 2)
+    assert f"{result['mean']['psnr']:.2f}" in printed and "[bold]b" in printed
+
+
+def test_ssim_is_gaussian_over_the_valid_region():
+    x, y = (picture(seed).astype(np.float64) / 255 for seed in (0, 1))
+
+    def mean(z):
+        return gaussian_filter(z, (1.5, 1.5, 0), radius=5)[5:-5, 5:-5]
+
+    product, squares = mean(x) * mean(y), mean(x) ** 2 + mean(y) ** 2
+    contrast = (2 * (mean(x * y) - product) + 0.03**2) / (mean(x * x + y * y) - squares + 0.03**2)
+    assert metrics.ssim(x, y) == pytest.approx(((2 * product + 0.01**2) / (squares + 0.01**2) * contrast).mean())
+
+
+def test_a_black_output_has_no_gain():
+    black = np.zeros((4, 4, 3), np.float32)
+    assert not metrics.gt_mean(black, black + 0.5).any()
+
+
+def test_a_model_that_adds_nothing_scores_as_its_input(lol, tmp_path, scores):
+    model = pixie_fast.PixIE(width=8, dppb=False)
+    for x in model.fusion.conv2.parameters():
+        x.detach().zero_()
+    model.save_pretrained(tmp_path / "model")
+    result = scores(lol, "--weights", tmp_path / "model", "--no-lpips")[1]
+    assert result == scores(lol, "--outputs", lol / "eval15/low", "--no-lpips")[1]
+    assert list(result["images"]) == ["6", "7"]
+
+
+def test_outputs_in_subfolders(tmp_path, scores):
+    for camera in ("Huawei", "Nikon"):
+        write_pairs(tmp_path / "lsrw/Eval" / camera, [1])
+        write(tmp_path / "out" / camera / "low/1.bmp", picture(1) if camera == "Nikon" else picture(2))
+    rows = scores(tmp_path / "lsrw", "--outputs", tmp_path / "out", "--no-lpips")[1]["images"]
+    assert rows["nikon/1"]["ssim"] == 1 > rows["huawei/1"]["ssim"]
+
+
+def test_mistakes_are_named(lol, tmp_path, command):
+    outputs = shutil.copytree(lol / "eval15/low", tmp_path / "out")
+    write(outputs / "6.png", picture(6, (30, 48)))
+    assert "6.png is 48 x 30, but its target" in command("evaluate", lol, "--outputs", outputs, fails=True)
+    (outputs / "6.png").unlink()
+    assert "6.png has no output" in command("evaluate", lol, "--outputs", outputs, fails=True)
+    assert "not both" in command("evaluate", lol, "--outputs", outputs, "--weights", "x", fails=True)
+    assert "7.png exists" in command("evaluate", lol, "--json", outputs / "7.png", fails=True)
+    assert "'toaster' cannot be used" in command("evaluate", lol, "--device", "toaster", fails=True)
+
+
+def test_no_targets(lol, command, scores, monkeypatch):
+    dark, lit = lol / "eval15/low", lol / "eval15/high"
+    monkeypatch.setitem(sys.modules, "pyiqa", None)
+    assert "pip install pyiqa" in command("evaluate", dark, "--outputs", lit, fails=True)
+    judges = {"niqe": torch.mean, "clipiqa": torch.amax}
+    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=lambda name, device: judges[name]))
+    want = {"niqe": picture(6).mean() / 255, "clipiqa": picture(6).max() / 255}
+    assert scores(dark, "--outputs", lit)[1]["images"]["6"] == pytest.approx(want)
+
+
+def test_lpips_runs_the_hubs_backbone(random_encoders):
+    import timm
+
+    torch.manual_seed(1)
+    lpips = LPIPS()
+    torch.manual_seed(1)
+    features = timm.create_model("vgg16.tv_in1k", pretrained=False).features[:30]
+    x = torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(lpips.distance.net(x)[-1], features(x))
+    distances = lpips(x, x[:1].expand_as(x))
+    assert distances[0] < 1e-9 < distances[1]

@@ -1,0 +1,64 @@
+"""Data sets as people download them."""
+
+import unicodedata
+
+import pytest
+
+from pixie_fast import pairs
+
+from .conftest import picture, write, write_pairs
+
+SAME = ("{}.png", "{}.png")
+LAYOUTS = {
+    "LOL-v1": ("our485", "eval15", ("low", "high"), SAME),
+    "LOL-v1 repacked": ("LOLv1/Train", "LOLv1/Test", ("input", "target"), SAME),
+    "LOL-v2-Real": ("Real_captured/Train", "Real_captured/Test", ("Low", "Normal"), ("low{}.png", "normal{}.png")),
+    "LOL-v2-Synthetic": ("Synthetic/Train", "Synthetic/Test", ("Low", "Normal"), ("{}.PNG", "{}.bmp")),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(layout, tmp_path):
+    train, test, sides, names = LAYOUTS[layout]
+    write_pairs(tmp_path / train, [1, 2], sides, names)
+    write_pairs(tmp_path / test, [3], sides, names)
+    write_pairs(tmp_path / "__MACOSX" / train, [4], sides, names)
+    for stray in (".DS_Store", "._1.png", "Thumbs.db"):
+        (tmp_path / train / sides[0] / stray).write_bytes(b"x")
+    assert [pair.name for pair in pairs.find(tmp_path, "train")] == ["1", "2"]
+    low, target = (tmp_path / test / side / name.format(3) for side, name in zip(sides, names, strict=True))
+    assert pairs.find(tmp_path, "test") == [("3", low, target)]
+
+
+def test_lsrw_keeps_its_cameras_apart(tmp_path):
+    for part in ("Training data/Huawei", "Training data/Nikon", "Eval/Huawei", "Eval/Nikon"):
+        write_pairs(tmp_path / part, [1], names=("{}.jpg", "{}.jpg"))
+    for split, folder in (("train", "Training data"), ("test", "Eval")):
+        found = pairs.find(tmp_path, split)
+        assert [pair.name for pair in found] == ["huawei/1", "nikon/1"]
+        assert found[1].target == tmp_path / folder / "Nikon/high/1.jpg"
+
+
+def test_any_two_folders(tmp_path):
+    for side, form in (("dark", "NFD"), ("lit", "NFC")):  # macOS decomposes accents
+        write(tmp_path / side / "trip" / unicodedata.normalize(form, "café.png"), picture(0))
+    assert [pair.name for pair in pairs.find(tmp_path / "dark", "train", tmp_path / "lit")] == ["trip/café"]
+
+
+def test_a_test_split_is_not_trained_on_by_accident(tmp_path):
+    write_pairs(tmp_path / "eval15", [1])
+    with pytest.raises(ValueError, match="no train split"):
+        pairs.find(tmp_path, "train")
+    assert len(pairs.find(tmp_path / "eval15", "train")) == 1
+
+
+def test_two_files_for_one_name(lol):
+    write(lol / "our485/low/1.jpg", picture(1))
+    with pytest.raises(ValueError, match=r"1\.jpg and .*1\.png have the same name"):
+        pairs.find(lol, "train")
+
+
+def test_a_missing_side(lol):
+    (lol / "our485/high").rename(lol / "our485/bright")
+    with pytest.raises(ValueError, match="low has no folder beside it"):
+        pairs.find(lol, "train")

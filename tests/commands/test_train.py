@@ -1,0 +1,197 @@
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import pixie_fast
+from pixie_fast.training.loss import Loss
+
+from ..support import ROOT, assert_same, python
+from .conftest import picture, write
+
+TINY = ["--width=8", "--crop=32", "--batch=2", "--lpips=0", "--no-bf16", "--device=cpu", "--lr=2e-3"]
+SHALLOW = [*TINY, "--no-dppb", "--no-denoise"]
+EVERY_OPTION = ["--ema=0.9", "--warmup=2", "--clip=0.5", "--ssim=0.2", "--vary-exposure=0.5", "--whole-scenes=0.5"]
+
+
+def state(run):
+    return load_file(run / "state.safetensors")
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_a_run_learns_and_leaves_curves_pictures_and_weights(lol, tmp_path, command):
+    printed = command("train", lol, "-o", tmp_path / "run", *SHALLOW, "--steps=40", "--validate-every=10")
+    assert "Training on 5 pairs and validating on 1" in printed
+    logs = EventAccumulator(str(tmp_path / "run/logs")).Reload()
+    losses, scores = ([x.value for x in logs.Scalars(name)] for name in ("loss/total", "validation/psnr"))
+    assert losses[1] < 0.8 * losses[0] and len(scores) == 4 and scores[-1] > 12  # the input has under 8
+    assert logs.Images("validation/0")[-1].width == 3 * 48
+    assert state(tmp_path / "run")["best_psnr"] == pytest.approx(max(scores))
+    for name in ("last", "best"):
+        assert pixie_fast.PixIE.from_pretrained(tmp_path / "run" / name).config.width == 8
+
+
+@pytest.mark.slow
+def test_the_papers_loss_with_an_encoder_in_bf16(lol, tmp_path, command, random_encoders):
+    command("train", lol, "-o", tmp_path / "run", "--width=8", "--crop=32", "--batch=1", "--steps=2", "--bf16")
+    logs = EventAccumulator(str(tmp_path / "run/logs")).Reload()
+    total, l1, lpips = (logs.Scalars(f"loss/{name}")[0].value for name in ("total", "l1", "lpips"))
+    assert total == pytest.approx(l1 + 0.1 * lpips) and lpips > 0
+    assert state(tmp_path / "run")["adam.scales.0.blocks.0.modulation.weight.exp_avg"].any()
+
+
+def test_every_model_option_reaches_the_model(lol, tmp_path, command):
+    ablations = ["denoise", "mrpe", "prompted", "continuous", "attention"]
+    options = ["--attn-dim=4", "--max-prompt-tokens=0", "--encoder=unused", *(f"--no-{name}" for name in ablations)]
+    command("train", lol, "-o", tmp_path / "run", *TINY, "--steps=1", *options)
+    config = pixie_fast.PixIE.from_pretrained(tmp_path / "run/last").config
+    assert (config.attn_dim, config.max_prompt_tokens, config.encoder, config.dppb) == (4, None, "unused", True)
+    assert not any(getattr(config, name) for name in ablations)
+
+
+def test_stretches_give_the_weights_of_one_run(lol, tmp_path, command):
+    common = ["train", lol, *TINY, "--no-prompted", *EVERY_OPTION, "--steps=5", "-o"]
+    command(*common, tmp_path / "whole")
+    assert "At step 2 of 5" in command(*common, tmp_path / "parts", "--until=2")
+    moved = lol.rename(tmp_path / "moved")
+    for _ in range(2):
+        assert "At step 5 of 5" in command("train", moved, *common[2:], tmp_path / "parts")
+    assert_same(state(tmp_path / "parts"), stored := state(tmp_path / "whole"))
+    published = load_file(tmp_path / "whole/last/model.safetensors")["stem.weight"]
+    assert torch.equal(published, stored["ema.stem.weight"]) and not torch.equal(published, stored["model.stem.weight"])
+
+
+def test_init_starts_from_a_checkpoint(lol, tmp_path, command):
+    (model := pixie_fast.PixIE(width=16, dppb=False, denoise=False)).save_pretrained(tmp_path / "first")
+    still = ["--lr=0", "--final-lr=0", "--steps=1", "--crop=32", "--lpips=0"]
+    command("train", lol, "-o", tmp_path / "run", "--init", tmp_path / "first", *still)
+    assert_same(load_file(tmp_path / "run/last/model.safetensors"), model.state_dict())
+
+
+@pytest.mark.slow
+def test_kill_9(lol, tmp_path):
+    """It saves at every step, so most kills land inside a save."""
+    common = ["-m", "pixie_fast", "train", lol, *SHALLOW, "--ema=0.9", "--steps=60", "--save-minutes=0", "-o"]
+    python(*common, tmp_path / "whole", OMP_NUM_THREADS="1")
+    file, reached = tmp_path / "killed/state.safetensors", 0
+    for delay in (0.01, 0.1):
+        arguments = [sys.executable, *map(str, common), file.parent]
+        with subprocess.Popen(arguments, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
+            while not file.exists() or state(file.parent)["step"] <= reached:
+                assert process.poll() is None
+                time.sleep(0.005)
+            time.sleep(delay)
+            process.kill()
+        reached = state(file.parent)["step"]
+        assert reached < 60
+    python(*common, file.parent, OMP_NUM_THREADS="1")
+    assert_same(state(file.parent), state(tmp_path / "whole"))
+    assert not list(file.parent.rglob(".saving-*"))
+
+
+@pytest.mark.slow
+def test_two_processes_follow_one(lol, tmp_path, command):
+    """The two resume once, so the second gets Adam's state from the first."""
+    common = ["train", lol, *TINY, "--no-prompted", "--batch=4", "--lr=1e-4", "--steps=4", "-o"]
+    command(*common, tmp_path / "one")
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    for until in (2, 4):
+        python(*torchrun, "--local-addr=127.0.0.1", "-m", "pixie_fast", *common, tmp_path / "two", f"--until={until}")
+    one, two = state(tmp_path / "one"), state(tmp_path / "two")
+    for part in ("model.", ".exp_avg"):
+        got, want = (torch.cat([x[name].flatten() for name in one if part in name]) for x in (two, one))
+        assert (got - want).norm() <= 1e-4 * want.norm()
+
+
+def test_another_run_is_never_overwritten(lol, tmp_path, command):
+    common = ["train", lol, *SHALLOW, "--steps=2", "-o", run := tmp_path / "run"]
+    command(*common, "--until=1")
+    before = files(run)
+    assert "--seed 0, not 1; --width 8, not 16" in command(*common, "--seed=1", "--width=16", fails=True)
+    assert "not a run" in command(*common, "-o", lol, fails=True)
+    with FileLock(run / ".lock"):
+        assert "Another process" in command(*common, fails=True)
+    write(lol / "our485/high/1.png", picture(99))
+    assert "other data" in command(*common, fails=True)
+    assert files(run) == before
+
+
+def test_a_damaged_checkpoint_is_not_started_over(lol, tmp_path, command):
+    common = ["train", lol, *SHALLOW, "--steps=2", "-o", tmp_path / "run"]
+    command(*common, "--until=1")
+    (file := tmp_path / "run/state.safetensors").write_bytes(file.read_bytes()[:-9])
+    assert "state.safetensors is damaged" in command(*common, fails=True)
+
+
+@pytest.mark.parametrize(
+    "poison", [lambda x: x * torch.nan, lambda x: x + torch.inf, lambda x: x + (x - x.item()).sqrt()]
+)
+def test_a_step_that_is_not_finite_changes_nothing(poison, lol, tmp_path, command, monkeypatch):
+    common = ["train", lol, *SHALLOW, "--ema=0.9", "--steps=99", "--save-minutes=0", "-o", run := tmp_path / "run"]
+    command(*common, "--until=2")
+    before, forward = state(run), Loss.forward
+    monkeypatch.setattr(Loss, "forward", lambda *arguments: {"total": poison(forward(*arguments)["total"])})
+    assert "not finite for 20 steps" in command(*common, fails=True)
+    assert_same(state(run), before)
+    assert "Step 3 was skipped" in command(*common, "--until=3")
+    assert_same(state(run), before | {"step": torch.tensor(3)})
+
+
+def test_bad_pairs_are_named_before_anything_is_written(lol, tmp_path, command):
+    common, low = ["train", lol, *SHALLOW, "-o", tmp_path / "run"], lol / "our485/low"
+    write(low / "extra.png", picture(0))
+    assert "extra.png has no target" in command(*common, fails=True)
+    (low / "extra.png").unlink()
+    (low / "1.png").write_bytes(b"")
+    write(low / "2.png", picture(2, (40, 50)))
+    message = command(*common, fails=True)
+    assert "1.png cannot be read" in message and "2.png is 50 x 40, but its target" in message
+    assert "0.png is 48 x 40, smaller than the crop of 41" in command(*common, "--crop=41", fails=True)
+    for path in list(low.iterdir()):
+        path.unlink()
+    assert "low holds no images" in command(*common, fails=True)
+    assert "--targets" in command("train", lol / "eval15/low", "-o", tmp_path / "run", fails=True)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_in_format_1_resumes_whole(lol, tmp_path, command):
+    """Never edit these names and values: a later format needs a migration that passes this test."""
+    common = ["train", lol, *SHALLOW, "--ema=0.9", "--steps=9", "--until=8", "-o", run := tmp_path / "run"]
+    command(*common[:-1], "--until=1", "-o", tmp_path / "probe")
+    settings = {
+        "format_version": 1, "steps": 9, "batch": 2, "crop": 32, "lr": 2e-3, "final_lr": 1e-7, "lpips": 0, "ssim": 0,
+        "warmup": 0, "clip": 0, "ema": 0.9, "vary_exposure": 0, "whole_scenes": 0, "holdout": 0.03, "seed": 0,
+        "width": 8, "attn_dim": 16, "encoder": "vit_small_patch16_dinov3.lvd1689m", "max_prompt_tokens": 8192,
+        "token_dim": 1536, "denoise": False, "mrpe": True, "dppb": False, "prompted": True, "continuous": True,
+        "attention": True, "init": None, "data": json.loads((tmp_path / "probe/run.json").read_text())["data"],
+    }  # fmt: skip
+    stored = {"step": torch.tensor(7), "best_psnr": torch.tensor(12.5)}
+    for name, x in pixie_fast.PixIE(width=8, dppb=False, denoise=False).state_dict().items():
+        stored |= {f"model.{name}": x, f"ema.{name}": x + 1, f"adam.{name}.step": torch.tensor(7.0)}
+        stored |= {f"adam.{name}.{moment}": torch.full_like(x, 1e6) for moment in ("exp_avg", "exp_avg_sq")}
+    run.mkdir()
+    (run / "run.json").write_text(json.dumps(settings))
+    save_file(stored, run / "state.safetensors")
+    assert "from step 7" in command(*common)
+    after = state(run)
+    assert after["best_psnr"] == 12.5 and after["adam.stem.weight.step"] == 8
+    assert after["adam.stem.weight.exp_avg"].mean() == pytest.approx(0.9e6)
+    assert after["adam.stem.weight.exp_avg_sq"].mean() == pytest.approx(0.999e6)
+    kept = after["ema.stem.weight"] - after["model.stem.weight"]
+    torch.testing.assert_close(kept, 7 / 17 * (stored["ema.stem.weight"] - after["model.stem.weight"]))
