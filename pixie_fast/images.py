@@ -35,6 +35,7 @@ def upright(pixels: NDArray, orientation: int) -> NDArray:
 def read(path: Path) -> Pixels:
     """The upright picture, whatever its format, depth and colour mode. Alpha is left out."""
     oiio.attribute("imageinput:strict", 1)  # or a truncated file is padded out
+    oiio.attribute("threads", 1)  # files are read side by side, also in forked processes, which have no thread pool
     config = oiio.ImageSpec()
     config.attribute("oiio:UnassociatedAlpha", 1)
     file = oiio.ImageInput.open(str(path), config)

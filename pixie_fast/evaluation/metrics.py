@@ -30,9 +30,9 @@ def enhanced(model: nn.Module, low: Pixels, device: torch.device) -> Pixels:
 
 
 def gt_mean(output: Pixels, target: Pixels) -> Pixels:
-    """`output` scaled to the target's mean grey."""
+    """`output` scaled to the target's mean grey. It is clipped, but not rounded again."""
     grey, wanted = (x.mean((0, 1), dtype=np.float64) @ BT601 for x in (output, target))
-    return output if grey == 0 else to_8_bits(output * (wanted / grey))
+    return output if grey == 0 else (output * np.float32(wanted / grey)).clip(0, 1)
 
 
 def psnr(output: Pixels, target: Pixels) -> float:

@@ -8,22 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..images import Pixels
 from ..pairs import Pair
 from .recipe import Recipe
 
 ORDER, SAMPLE = range(2)  # the streams of random numbers
 
 
-def crop(pair: np.ndarray, side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
-    """Of `[2, H, W, 3]`. A `whole` scene is shrunk by leaving pixels out, which keeps their noise as it was."""
-    height, width = pair.shape[1:3]
+def crop(pair: Sequence[Pixels], side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
+    """`[2, side, side, 3]`. A `whole` scene is shrunk by leaving pixels out, which keeps their noise as it was."""
+    height, width = pair[0].shape[:2]
     extent = min(height, width) if whole else side
-    top, left, offsets = (
-        rng.integers(height - extent + 1),
-        rng.integers(width - extent + 1),
-        np.arange(side) * extent // side,
-    )
-    return pair[:, top + offsets][:, :, left + offsets]
+    top, left = rng.integers(height - extent + 1), rng.integers(width - extent + 1)
+    squares, kept = [x[top : top + extent, left : left + extent] for x in pair], np.arange(side) * extent // side
+    return np.stack([x[np.ix_(kept, kept)] for x in squares] if whole else squares)
 
 
 def vary_exposure(low: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -50,7 +48,7 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         recipe, (epoch, place) = self.recipe, divmod(number, len(self.pairs))
         order = np.random.default_rng([recipe.seed, ORDER, epoch]).permutation(len(self.pairs))
         rng = np.random.default_rng([recipe.seed, SAMPLE, number])
-        pair = crop(np.stack(self.pairs[order[place]].read()), recipe.crop, rng.random() < recipe.whole_scenes, rng)
+        pair = crop(self.pairs[order[place]].read(), recipe.crop, rng.random() < recipe.whole_scenes, rng)
         pair = np.rot90(pair[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
         low, target = torch.from_numpy(pair.transpose(0, 3, 1, 2).copy())
         return vary_exposure(low, target, rng) if rng.random() < recipe.vary_exposure else (low, target)

@@ -34,7 +34,7 @@ def test_psnr_is_averaged_over_images_and_gt_mean_removes_a_gain(tmp_path, score
     a, b = result["images"]["a"], result["images"]["[bold]b"]
     assert a["psnr"] == pytest.approx(20 * math.log10(255 / 4))
     assert b["psnr"] == pytest.approx(20 * math.log10(255 / np.sqrt(np.mean((0.75 * target) ** 2))))
-    assert (b["gt_mean_psnr"], b["gt_mean_ssim"]) == (None, 1)
+    assert (b["gt_mean_psnr"], b["gt_mean_ssim"]) == (None, 1)  # a gain of 4 is exact
     assert result["mean"]["psnr"] == pytest.approx((a["psnr"] + b["psnr"]) / 2)
     assert f"{result['mean']['psnr']:.2f}" in printed and "[bold]b" in printed
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -65,7 +66,7 @@ def test_stretches_give_the_weights_of_one_run(lol, tmp_path, command):
     assert "At step 2 of 5" in command(*common, tmp_path / "parts", "--until=2")
     moved = lol.rename(tmp_path / "moved")
     for _ in range(2):
-        assert "At step 5 of 5" in command("train", moved, *common[2:], tmp_path / "parts")
+        assert "At step 5 of 5" in command("train", moved, *common[2:], tmp_path / "parts", "--workers=2")
     assert_same(state(tmp_path / "parts"), stored := state(tmp_path / "whole"))
     published = load_file(tmp_path / "whole/last/model.safetensors")["stem.weight"]
     assert torch.equal(published, stored["ema.stem.weight"]) and not torch.equal(published, stored["model.stem.weight"])
@@ -170,16 +171,27 @@ def test_bad_pairs_are_named_before_anything_is_written(lol, tmp_path, command):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_run_in_format_1_resumes_whole(lol, tmp_path, command):
+def test_a_run_in_format_1_resumes_whole(tmp_path, command):
     """Never edit these names and values: a later format needs a migration that passes this test."""
-    common = ["train", lol, *SHALLOW, "--ema=0.9", "--steps=9", "--until=8", "-o", run := tmp_path / "run"]
-    command(*common[:-1], "--until=1", "-o", tmp_path / "probe")
+    ramp = np.indices((40, 48, 3)).sum(0).astype(np.uint8)
+    write(tmp_path / "data/low/a.png", ramp)
+    write(tmp_path / "data/high/a.png", 2 * ramp + 9)
+    common = [
+        "train",
+        tmp_path / "data",
+        *SHALLOW,
+        "--ema=0.9",
+        "--steps=9",
+        "--until=8",
+        "-o",
+        run := tmp_path / "run",
+    ]
     settings = {
         "format_version": 1, "steps": 9, "batch": 2, "crop": 32, "lr": 2e-3, "final_lr": 1e-7, "lpips": 0, "ssim": 0,
         "warmup": 0, "clip": 0, "ema": 0.9, "vary_exposure": 0, "whole_scenes": 0, "holdout": 0.03, "seed": 0,
         "width": 8, "attn_dim": 16, "encoder": "vit_small_patch16_dinov3.lvd1689m", "max_prompt_tokens": 8192,
         "token_dim": 1536, "denoise": False, "mrpe": True, "dppb": False, "prompted": True, "continuous": True,
-        "attention": True, "init": None, "data": json.loads((tmp_path / "probe/run.json").read_text())["data"],
+        "attention": True, "init": None, "data": "963137e67b31d8f2",
     }  # fmt: skip
     stored = {"step": torch.tensor(7), "best_psnr": torch.tensor(12.5)}
     for name, x in pixie_fast.PixIE(width=8, dppb=False, denoise=False).state_dict().items():

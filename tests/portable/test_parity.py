@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import pixie_fast
 from bench import cases, timing
@@ -12,6 +13,7 @@ from pixie_fast import glue
 from pixie_fast.ops import banded
 
 from ..model.test_parity import ABLATIONS, tiny
+from ..ops.test_faults import leaves_of
 from ..support import DEVICE
 
 FP32 = MODES["fp32"]
@@ -113,11 +115,34 @@ def test_second_derivative(name, tiled, small_tiles):
     assert (got - want).norm() <= 1e-9 * want.norm()
 
 
+@every_case
+def test_checkpointing_and_retain_graph(name, small_tiles):
+    small_tiles(8 * TILED[name][1])
+    module, inputs, leaves = leaves_of(cases.CASES[name](*TILED[name][0]).to(DEVICE))
+
+    def forward(*inputs):
+        with pixie_fast.backend("torch"):
+            return module(*inputs).square().sum()
+
+    loss = forward(*inputs)
+    want = torch.autograd.grad(loss, leaves, retain_graph=True)
+    for again in (loss, checkpoint(forward, *inputs, use_reentrant=False)):
+        torch.testing.assert_close(torch.autograd.grad(again, leaves), want)
+
+
 def test_a_hook_on_a_weight_fires_once(small_tiles):
     small_tiles(4096)
     case, seen = cases.denoising_block(1, 20, 20, 8).to(DEVICE), []
     case.reference.norm2.weight.register_hook(seen.append)
     evaluate(case, FP32, fast=True)
+    assert len(seen) == 1
+
+
+def test_hooks_on_blocks_fire_on_a_large_image():
+    block, seen = cases.denoising_block(1, 4, 4, 8).fast(), []
+    block.register_forward_hook(lambda *arguments: seen.append(arguments))
+    for half in block.halves():
+        half(torch.randn(1, 8, 4, 4))
     assert len(seen) == 1
 
 
