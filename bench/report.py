@@ -134,7 +134,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
         for index, row in enumerate(group):
             bars = axes.barh(top + index, row["p50_ms"] / slowest, height=1, color=COLOURS[row["variant"]])
             bars.set_label(row["variant"])
-            axes.bar_label(bars, [f"{row['p50_ms']:.4g} ms"], padding=2, fontsize=7)
+            axes.bar_label(
+                bars, [f"{row['p50_ms']:{',.0f' if row['p50_ms'] >= 100 else '.3g'}} ms"], padding=2, fontsize=7
+            )
             legend[row["variant"]] = bars
         ticks.append(top + (len(group) - 1) / 2)
         top += len(group) + 1
