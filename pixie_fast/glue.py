@@ -1,4 +1,8 @@
-"""The model's dense convolutions, between its blocks. They run on cuDNN or oneDNN, on channels-last maps."""
+"""The model's dense convolutions, between its blocks. They run on cuDNN or oneDNN, on channels-last maps.
+
+Under torch.compile nothing here looks at a size or returns a view of a map. The first would recompile for a new size,
+and with dynamic shapes Inductor fails on a view that is saved for backward.
+"""
 
 from collections.abc import Sequence
 from typing import cast
@@ -30,11 +34,12 @@ def project(x: Tensor, layer: nn.Conv2d) -> Tensor:
 
 def prompt(projected: Tensor, grid: tuple[int, int]) -> Tensor:
     """A 1 x 1 convolution commutes with a resize, so the tokens are projected once for all scales."""
-    return F.silu(projected if projected.shape[2:] == grid else resize(projected, grid))
+    fits = not torch.compiler.is_compiling() and projected.shape[2:] == grid
+    return F.silu(projected if fits else resize(projected, grid))
 
 
 def is_large(x: Tensor) -> bool:
-    return x.shape[0] * x.shape[2] * x.shape[3] > LARGE
+    return not torch.compiler.is_compiling() and x.shape[0] * x.shape[2] * x.shape[3] > LARGE
 
 
 def tiles(x: Tensor, cell: int, tiled: bool = True) -> list[Tile]:
@@ -48,10 +53,12 @@ def down(finer: Tensor, scale: reference.Scale, k: int, own: Tensor | None, shif
     """Entry `k` of a scale's stream: `down(finer)`, merged with the scale's `own` map if there is one yet."""
     weight = cast(Tensor, scale.down[k].weight)
     keep, other = (None, None) if own is None else cast(Tensor, scale.merge[k - 1].weight).flatten(1).chunk(2, dim=1)
-    if wants_triton(finer):  # one convolution, which does 16 multiply-adds for every 9
+    if wants_triton(finer) or torch.compiler.is_compiling():  # one convolution, which does 16 multiply-adds for every 9
         x = F.conv2d(finer, folds.unshuffled(weight, shifts, other), stride=2, padding=1)
         if own is None or keep is None:
             return x
+        if torch.compiler.is_compiling():
+            return x + F.conv2d(own, keep[:, :, None, None])
         merged = as_pixels(x).flatten(0, 2).addmm_(as_pixels(own).flatten(0, 2), keep.T.to(x.dtype))
         return as_map(merged.view(as_pixels(x).shape))
 
@@ -96,6 +103,8 @@ def shuffled(x: Tensor, factor: int) -> Tensor:
 
 def fuse_scales(maps: Sequence[Tensor], ups: Sequence[Up], fusion: Fusion, shifts: Tensor) -> Tensor:
     """The residual, from each scale's refined map: `up`, the concatenation and `fusion`."""
+    if torch.compiler.is_compiling():
+        return fusion([maps[0], *(up(x) for up, x in zip(ups, maps[1:], strict=True))])
     on_triton = wants_triton(maps[0])
     (first, first_bias), (last, last_bias) = weight_and_bias(fusion.conv1), weight_and_bias(fusion.conv2)
     if on_triton:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar, cast, overload
 
-import torch
 from torch import Tensor, nn
 
 from . import checkpoint, folds, glue, reference
@@ -25,8 +24,6 @@ class PixIE(reference.PixIE):
         fuse_children(self)
 
     def forward(self, image: Tensor, tokens: Tensor | None = None) -> Tensor:
-        if torch.compiler.is_compiling():  # Inductor fuses the plain glue, and fails on our views with dynamic shapes
-            return super().forward(image, tokens)
         self.check(image, tokens)
         scales, padded = cast(list[reference.Scale], list(self.scales)), pad(image)
         prompts, shifts = self.projected_prompts(padded, tokens), folds.tap_shifts(self.stem.weight)
