@@ -77,14 +77,16 @@ def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeight
     return sweep(gdfn_step, cover(x), [(x, Cut(1, 1))], [weight, bias, *map(prepared, weights)], Cut(1))
 
 
-def first_sweep(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> tuple[Tensor, list[Tensor]]:
+def first_sweep(
+    x: Tensor, tiles: list[Tile], weight: Tensor, bias: Tensor, weights: MDTAWeights
+) -> tuple[Tensor, list[Tensor]]:
     """What `attention_step` needs: the mixing matrices, and the weights."""
 
     def step(tile: Tile, x: Tensor, weight: Tensor, bias: Tensor, first: Tensor, second: Tensor) -> Tensor:
         return statistics(dconvs(tile, layer_norm(x, weight, bias), first, second, 1)[0], weights.temperature.shape[0])
 
     qk, v = split_qkv(weights)
-    sums = sweep(step, cover(x), [(x, Cut(1, 1))], [weight, bias, *qk], Cut())
+    sums = sweep(step, tiles, [(x, Cut(1, 1))], [weight, bias, *qk], Cut())
     return mixing(sums, weights, v[0].dtype), [weight, bias, *v]
 
 
@@ -92,7 +94,7 @@ def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeight
     x = channels_last(residual_stream(x))
     if len(tiles := cover(x)) == 1:
         return x + mdta(layer_norm(x, weight, bias), weights)
-    mix, shared = first_sweep(x, weight, bias, weights)
+    mix, shared = first_sweep(x, tiles, weight, bias, weights)
     return sweep(attention_step, tiles, [(x, Cut(1, 1)), (mix, Cut())], shared, Cut(1))
 
 
@@ -107,6 +109,6 @@ def denoising_block(
     x = channels_last(residual_stream(x))
     if len(tiles := cover(x, least=2)) == 1:
         return layer_norm_gdfn(layer_norm_mdta(x, *attention), *ffn)
-    mix, shared = first_sweep(x, *attention)
+    mix, shared = first_sweep(x, tiles, *attention)
     shared += [*ffn[:2], *map(prepared, ffn[2])]
     return sweep(step, tiles, [(x, Cut(1, 2)), (mix, Cut())], shared, Cut(1))

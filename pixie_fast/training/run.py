@@ -23,12 +23,12 @@ MOST_SKIPPED = 20  # steps in a row
 class Operation:
     """How a run is carried out. These may change when it resumes."""
 
+    validate_every: int
+    save_minutes: float
     until: int | None = None
     device: str | None = None
     bf16: bool | None = None
     workers: int | None = None
-    validate_every: int = 2000
-    save_minutes: float = 5
 
 
 def make_repeatable() -> None:
