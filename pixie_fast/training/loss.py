@@ -8,9 +8,17 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 from ..perceptual import LPIPS
 from .recipe import Recipe
 
+MOST_GAIN = 2
+
+
+def gain(output: Tensor, target: Tensor) -> Tensor:
+    """What brings each output to its target's mean. It is bounded, since a young model's output may be black."""
+    have, want = (x.mean((1, 2, 3), keepdim=True).clamp_min(1 / 255) for x in (output, target))
+    return (want / have).clamp(1 / MOST_GAIN, MOST_GAIN)
+
 
 class Loss(nn.Module):
-    """L1, plus the recipe's shares of LPIPS and of 1 - SSIM."""
+    """L1, plus the recipe's shares of LPIPS, of 1 - SSIM and of the L1 between edges."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
@@ -18,7 +26,11 @@ class Loss(nn.Module):
 
     def forward(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         """The `total`, and each term before its weight."""
+        if self.recipe.gt_mean:
+            output = output * gain(output, target) ** self.recipe.gt_mean
         terms = {"l1": F.l1_loss(output, target)}
+        if self.recipe.edges:  # L1 cannot see a ripple on a surface that is too dark or too bright all over
+            terms["edges"] = torch.stack([(output - target).diff(dim=axis).abs().mean() for axis in (2, 3)]).sum()
         if self.lpips is not None:
             pictures = (x.contiguous(memory_format=torch.channels_last) for x in (output, target))
             terms["lpips"] = self.lpips(*pictures).mean()

@@ -15,6 +15,10 @@ class Recipe:
     final_lr: float = 1e-7
     lpips: float = 0.1
     ssim: float = 0.0
+    edges: float = 0.0
+    gt_mean: float = 0.0
+    muon: bool = False
+    patch_lr: float = 1.0
     warmup: int = 0
     clip: float = 0.0
     ema: float = 0.0
@@ -28,7 +32,7 @@ class Recipe:
         for name, value in vars(self).items():
             if not least.get(name, 0) <= value < math.inf:
                 raise ValueError(f"{flag(name)} must be at least {least.get(name, 0)}, got {value}")
-            if value > 1 and name in ("vary_exposure", "whole_scenes"):
+            if value > 1 and name in ("gt_mean", "vary_exposure", "whole_scenes"):
                 raise ValueError(f"{flag(name)} must be at most 1, got {value}")
             if value >= 1 and name in ("ema", "holdout"):
                 raise ValueError(f"{flag(name)} must be below 1, got {value}")

@@ -1,4 +1,4 @@
-"""What changes during a run: the weights, Adam's moments, the averaged weights and the counters."""
+"""What changes during a run: the weights, the optimizers' moments, the averaged weights and the counters."""
 
 import copy
 import math
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..model import PixIE
+from .optimizers import Optimizers
 from .recipe import Recipe
 
 
@@ -15,18 +16,13 @@ class State:
     def __init__(self, model: PixIE, recipe: Recipe) -> None:
         self.model, self.recipe = model, recipe
         self.published = copy.deepcopy(model).requires_grad_(False) if recipe.ema else model
-        self.optimizer = torch.optim.Adam(model.parameters(), recipe.lr, fused=True)
-        for x in model.parameters():  # now, not at the first step, so that there is always the same to store
-            moments = {"exp_avg": torch.zeros_like(x), "exp_avg_sq": torch.zeros_like(x)}
-            self.optimizer.state[x] = {"step": torch.zeros((), device=x.device), **moments}
+        self.optimizers = Optimizers(model, recipe)
         self.step, self.best_psnr = torch.tensor(0), torch.tensor(-math.inf)
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors, under their names in a checkpoint."""
-        result = {"step": self.step, "best_psnr": self.best_psnr}
-        for name, x in self.model.named_parameters():
-            result[f"model.{name}"] = x.detach()
-            result |= {f"adam.{name}.{key}": value for key, value in self.optimizer.state[x].items()}
+        result = {"step": self.step, "best_psnr": self.best_psnr, **self.optimizers.tensors()}
+        result |= {f"model.{name}": x.detach() for name, x in self.model.named_parameters()}
         if self.published is not self.model:
             result |= {f"ema.{name}": x.detach() for name, x in self.published.named_parameters()}
         return result
@@ -41,11 +37,10 @@ class State:
         if finite := bool(norm.isfinite()):
             if self.recipe.clip:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self.recipe.clip, norm)
-            self.optimizer.param_groups[0]["lr"] = self.recipe.learning_rate(step)
-            self.optimizer.step()
+            self.optimizers.step(self.recipe.learning_rate(step))
             if self.published is not self.model:  # a young average is short, so that it forgets the first weights
                 decay = min(self.recipe.ema, step / (step + 10))
                 get_ema_multi_avg_fn(decay)(list(self.published.parameters()), parameters, None)
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         self.step += 1
         return finite
