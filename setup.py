@@ -2,10 +2,10 @@
 
 from setuptools import setup
 
-PARTS = ("ops", "portable", "training", "evaluation", "kernels", "reference")
+PARTS = ("ops", "portable", "enhancing", "training", "evaluation", "kernels", "reference")
 
 setup(
     packages=["pixie_fast", *(f"pixie_fast.{name}" for name in PARTS)],
     package_dir={"pixie_fast.kernels": "kernels", "pixie_fast.reference": "reference"},
-    package_data={"pixie_fast": ["py.typed"]},
+    package_data={"pixie_fast": ["py.typed", "sample.jpg", "weights/*"]},
 )

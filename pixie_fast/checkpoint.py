@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -11,23 +10,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from .files import staged
 from .reference import Config
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+BUNDLED = Path(__file__).with_name("weights")
 
 
 def save(folder: str | os.PathLike[str], config: Config, state: dict[str, Tensor]) -> None:
     """Writes both files in full before either replaces an older one."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
-        staging = Path(name)
-        (staging / CONFIG).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(config)}, indent=2) + "\n")
-        save_file({key: tensor.contiguous() for key, tensor in state.items()}, staging / WEIGHTS)
-        (staging / WEIGHTS).chmod((staging / CONFIG).stat().st_mode)  # safetensors makes it private to its owner
-        for file in (WEIGHTS, CONFIG):
-            (staging / file).replace(folder / file)
+    with staged(Path(folder, CONFIG)) as arguments, staged(Path(folder, WEIGHTS)) as weights:
+        write_json(arguments, FORMAT_VERSION, asdict(config))
+        save_file({key: tensor.contiguous() for key, tensor in state.items()}, weights)
 
 
 def load(source: str | os.PathLike[str], revision: str | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -56,6 +51,10 @@ def download(source: str | os.PathLike[str], revision: str | None) -> Path:
         raise FileNotFoundError(f"{source} is not a folder, and the Hub did not serve it: {error}") from error
 
 
+def write_json(path: Path, version: int, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"format_version": version, **content}, indent=2) + "\n")
+
+
 def read_json(path: Path, newest: int) -> dict[str, Any]:
     """The fields of a file with a `format_version` of at most `newest`, without that one."""
     try:
@@ -74,4 +73,8 @@ def read_config(path: Path) -> dict[str, Any]:
     arguments = read_json(path, FORMAT_VERSION)
     if wrong := arguments.keys() ^ {field.name for field in fields(Config)}:
         raise ValueError(f"{path} has unknown or missing options: {', '.join(sorted(wrong))}")
+    try:
+        Config(**arguments)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"In {path}, {error}") from error
     return arguments

@@ -1,15 +1,21 @@
 """The `pixie-fast` command. Each subcommand imports what it needs when it runs."""
 
+import logging
 import os
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from .training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from .enhancing.engine import Engine
+
+SAMPLE = Path(__file__).with_name("sample.jpg")
 
 app = typer.Typer(
     help="PixIE, a low-light image enhancer.",
@@ -19,6 +25,7 @@ app = typer.Typer(
 )
 
 Targets = Annotated[Path | None, Option(help="A folder of targets. DATA is then the folder of dark pictures.")]
+Weights = Annotated[str | None, Option(help="A checkpoint's folder or Hub id.", show_default="the bundled weights")]
 Device = Annotated[str | None, Option(help="Such as cpu, cuda or mps.", show_default="the accelerator, if any")]
 
 
@@ -30,6 +37,46 @@ recipe, model, operation = panel("Recipe"), panel("Model"), panel("Operation (ma
 
 
 @app.command()
+def enhance(
+    output: Annotated[Path, Option("--output", "-o", help="A folder; or for one photo, a file.")],
+    inputs: Annotated[list[Path] | None, Argument(metavar="INPUT...", help="Photos, or folders of them.")] = None,
+    sample: Annotated[bool, Option("--sample", help="Enhance the bundled sample photo.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Also write NAME-compare, with before and after.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace existing outputs, but never an input.")] = False,
+    weights: Weights = None,
+    encoder: Annotated[str | None, Option(help="With no network: local-dir:FOLDER, a copy of the encoder.")] = None,
+    device: Device = None,
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the arithmetic.")] = "auto",
+) -> None:
+    """Brighten photos: JPEG, PNG, TIFF, BMP and WebP, of up to 120 megapixels."""
+    from .enhancing import plan, run
+
+    def start() -> "Engine":
+        from . import EncoderUnavailableError, devices
+        from .enhancing import api, engine
+
+        logging.getLogger("huggingface_hub").disabled = True  # with no network it logs every retry
+        try:
+            return engine.Engine(api.load(weights, devices.choose(device), encoder), precision)
+        except EncoderUnavailableError as error:
+            cause = str(error.__cause__).strip().partition("\n")[0]
+            raise OSError(
+                "The encoder could not be downloaded or read. Check the network, or pass --encoder local-dir:FOLDER "
+                f"with a copy of its Hub repository. Cause: {cause}"
+            ) from error
+
+    if not (inputs := (inputs or []) + [SAMPLE] * sample):
+        raise ValueError("Name a photo or a folder, or try --sample")
+    jobs = plan.plan(inputs, output, compare)
+    if jobs[0].output == output and not overwrite and all(path.exists() for path in jobs[0].outputs):
+        raise FileExistsError(f"{output} exists: pass --overwrite to replace it")
+    tally = run.enhance_files(jobs, overwrite, start)
+    print(f"{tally}. The output is {output}" if tally.done or tally.kept else tally)
+    if tally.failed:
+        raise typer.Exit(1)
+
+
+@app.command()
 def train(
     context: typer.Context,
     data: Annotated[Path, Argument(help="LOL-v1, LOL-v2, LSRW, or a folder with low and high.")],
@@ -38,10 +85,14 @@ def train(
     steps: Annotated[int, recipe("The length of the schedule.")] = Recipe.steps,
     batch: Annotated[int, recipe("Crops in a step, over all processes.")] = Recipe.batch,
     crop: Annotated[int, recipe("A crop's side.")] = Recipe.crop,
-    lr: Annotated[float, recipe("Adam's first learning rate.")] = Recipe.lr,
+    lr: Annotated[float, recipe("The first learning rate.")] = Recipe.lr,
     final_lr: Annotated[float, recipe("Where the cosine ends.")] = Recipe.final_lr,
     lpips: Annotated[float, recipe("The weight of LPIPS beside L1.")] = Recipe.lpips,
     ssim: Annotated[float, recipe("The weight of 1 - SSIM beside L1.")] = Recipe.ssim,
+    edges: Annotated[float, recipe("The weight of the L1 between edges.")] = Recipe.edges,
+    gt_mean: Annotated[float, recipe("The share of a wrong exposure that the loss forgives.")] = Recipe.gt_mean,
+    muon: Annotated[bool, recipe("Muon in place of Adam for the hidden convolutions.")] = Recipe.muon,
+    patch_lr: Annotated[float, recipe("The share of --lr for layers that can draw a grid.")] = Recipe.patch_lr,
     warmup: Annotated[int, recipe("Steps over which the learning rate rises.")] = Recipe.warmup,
     clip: Annotated[float, recipe("The largest norm of a gradient; 0 for any.")] = Recipe.clip,
     ema: Annotated[float, recipe("Publish a moving average of the weights, with this decay.")] = Recipe.ema,
@@ -85,7 +136,7 @@ def train(
 @app.command()
 def evaluate(
     data: Annotated[Path, Argument(help="A data set, whose test split is used, or a folder of pictures.")],
-    weights: Annotated[str | None, Option(help="A checkpoint's folder or Hub id.")] = None,
+    weights: Weights = None,
     outputs: Annotated[Path | None, Option(help="Score these pictures, from any method, and run no model.")] = None,
     targets: Targets = None,
     lpips: Annotated[bool, Option(help="LPIPS needs VGG's weights from the Hugging Face Hub.")] = True,
@@ -95,7 +146,7 @@ def evaluate(
     """Score each image: PSNR, SSIM and LPIPS, plain and GT-mean; or with no targets, NIQE and CLIP-IQA."""
     import rich
 
-    from . import devices
+    from . import devices, files
     from .evaluation import report, run
 
     if json is not None and json.exists():
@@ -103,12 +154,12 @@ def evaluate(
     scores = run.evaluate(data, targets, weights, outputs, lpips, devices.choose(device))
     rich.print(report.table(scores))
     if json is not None:
-        json.parent.mkdir(parents=True, exist_ok=True)
-        json.write_text(report.as_json(scores))
+        with files.staged(json) as path:
+            path.write_text(report.as_json(scores))
 
 
 def main() -> None:
     try:
         app(prog_name="pixie-fast")
-    except (OSError, ValueError, FloatingPointError) as error:
+    except (OSError, ValueError, FloatingPointError, MemoryError) as error:
         sys.exit(f"Error: {error}")

@@ -1,52 +1,164 @@
-"""Image files: which ones a folder holds, and their pixels."""
+"""Image files: their pixels, and what else they say."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import OpenImageIO as oiio
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
-Pixels = NDArray[np.float32]  # [H, W, 3], RGB in [0, 1]
+from . import files
+from .pixels import Pixels, colours, full_scale, inks_to_srgb, profile_space, upright
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp"}
+FORMATS = {
+    ".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".tif": "tiff", ".tiff": "tiff", ".bmp": "bmp", ".webp": "webp",
+}  # fmt: skip
+FORMAT_NAMES = "JPEG, PNG, TIFF, BMP or WebP"
+COMPRESSION = {"jpeg": "jpeg:95", "png": "zip:3", "tiff": "zip:3", "webp": "lossless:25", "bmp": "none"}
+DEPTHS = {"uint8": "uint8", "half": "float", "float": "float", "double": "float"}  # any other is read in 16 bits
+MOST_PIXELS = 120_000_000
+# Attributes that describe how the input was stored, and would be wrong or harmful on the output.
+STORAGE = "(oiio(?!:ColorSpace|:Gamma)|tiff|jpeg|png|bmp|webp|ICCProfile):.*|planarconfig|Exif:Pixel[XY]Dimension"
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_hidden(path.name))
+@dataclass(frozen=True)
+class Photo:
+    pixels: NDArray  # [H, W, 1 to 4], upright, with straight alpha; uint8, uint16 or float32
+    metadata: oiio.ImageSpec
 
 
 def list_images(folder: Path) -> list[Path]:
-    """Those in `folder` and below it."""
-    own = [x for x in folder.iterdir() if x.suffix.lower() in SUFFIXES and not is_hidden(x.name) and not x.is_dir()]
-    return sorted(own) + [path for below in subfolders(folder) for path in list_images(below)]
+    """Those in `folder` and below it, by their extensions."""
+    return [path for path in files.walk(folder) if path.suffix.lower() in FORMATS]
 
 
-def upright(pixels: NDArray, orientation: int) -> NDArray:
-    """Applies an EXIF orientation."""
-    rows, columns = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 6, 7), (2, 3, 7, 8)))
-    pixels = pixels[::rows, ::columns]
-    return pixels.swapaxes(0, 1) if 5 <= orientation <= 8 else pixels
+def is_text(path: Path) -> bool:
+    """OpenImageIO takes names in UTF-8 only."""
+    return str(path).encode(errors="ignore").decode() == str(path)
+
+
+def format_of(path: Path) -> str | None:
+    """By its content."""
+    names = dict.fromkeys(FORMATS.values()) if path.is_file() and is_text(path) else {}  # a pipe would never answer
+    found = next((name for name in names if (x := oiio.ImageInput.create(name)) and x.valid_file(str(path))), None)
+    oiio.geterror()
+    return found
+
+
+def first_line(error: str) -> str:
+    return error.strip().partition("\n")[0] or "it is damaged"
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[oiio.ImageInput]:
+    """The file, once its header has passed. A `ValueError` inside gains the file's name."""
+    oiio.attribute("imageinput:strict", 1)  # or a truncated file is padded out
+    oiio.attribute("threads", 1)  # files are read side by side, also in forked processes, which have no thread pool
+    config, file = oiio.ImageSpec(), None
+    config.attribute("oiio:UnassociatedAlpha", 1)
+    try:
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
+        if not is_text(path):
+            raise ValueError("its path is not valid UTF-8, so rename it")
+        if path.is_file():
+            path.open("rb").close()  # names a missing permission
+        if format_of(path) is None:
+            raise ValueError(f"it is not a {FORMAT_NAMES} file, or its header is damaged")
+        if (file := oiio.ImageInput.open(str(path), config)) is None:
+            raise ValueError(first_line(oiio.geterror()))
+        spec = file.spec()
+        if spec.width * spec.height > MOST_PIXELS:
+            raise ValueError(f"{spec.width} x {spec.height} is past the limit of {MOST_PIXELS // 10**6} megapixels")
+        if spec.nchannels > 4:
+            raise ValueError(f"it has {spec.nchannels} channels, and at most RGB and alpha are supported")
+        yield file
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        if file is not None:
+            file.close()
+
+
+def check_single(path: Path) -> None:
+    """Refuses what `load` would, as far as the header shows it, and a file of which `load` would give only a part."""
+    with opened(path) as file:
+        index = 1
+        while file.seek_subimage(index, 0):
+            if not file.spec().get_int_attribute("tiff:subfiletype") & 1:  # which marks a thumbnail
+                raise ValueError("it has several pages or frames")
+            index += 1
+        file.geterror()
+
+
+def load(path: Path) -> Photo:
+    with opened(path) as file:
+        spec, is_tiff = oiio.ImageSpec(file.spec()), file.format_name() == "tiff"
+        pixels = file.read_image(DEPTHS.get(str(spec.format), "uint16"))
+        if (cause := file.geterror()) or pixels is None:
+            raise ValueError(f"it is truncated or damaged ({first_line(cause)})")
+        pixels = upright(as_stored(pixels, spec) if is_tiff else pixels, spec.get_int_attribute("Orientation", 1))
+        space = profile_space(np.asarray(spec.get("ICCProfile", ()), np.uint8).tobytes())
+        if space == b"CMYK" and pixels.shape[2] == 3:  # OpenImageIO has no colour management for inks
+            with path.open("rb") as stream, Image.open(stream) as inks:  # by name, Pillow misreads a TIFF on its side
+                pixels = np.array(inks_to_srgb(ImageOps.exif_transpose(inks))) if inks.mode == "CMYK" else pixels
+    if space != (b"RGB" if pixels.shape[2] >= 3 else b"GRAY"):
+        spec.erase_attribute("ICCProfile")
+    return Photo(np.ascontiguousarray(pixels), spec)
+
+
+def as_stored(pixels: NDArray, spec: oiio.ImageSpec) -> NDArray:
+    """A TIFF's pixels as any other format gives them: not yet flipped, and with straight alpha."""
+    photometric, is_jpeg = spec.get("tiff:PhotometricInterpretation", 0), spec.get("tiff:Compression") in (6, 7)
+    if photometric >= 6 or (is_jpeg and spec.nchannels != 3):  # libtiff converts these, and applies the flips
+        pixels = upright(pixels, (spec.get_int_attribute("Orientation", 1) - 1) % 4 + 1)
+    return straightened(pixels) if spec.alpha_channel > 0 and not spec.get("oiio:UnassociatedAlpha") else pixels
+
+
+def straightened(pixels: NDArray) -> NDArray:
+    """From colours that were multiplied by their alpha."""
+    scale, alpha = full_scale(pixels.dtype), pixels[..., -1:].astype(np.float32)
+    straight = (pixels[..., :-1] / np.where(alpha > 0, alpha / scale, 1)).clip(0, scale)
+    pixels[..., :-1] = straight if scale == 1 else straight.round()
+    return pixels
 
 
 def read(path: Path) -> Pixels:
     """The upright picture, whatever its format, depth and colour mode. Alpha is left out."""
-    oiio.attribute("imageinput:strict", 1)  # or a truncated file is padded out
-    oiio.attribute("threads", 1)  # files are read side by side, also in forked processes, which have no thread pool
-    config = oiio.ImageSpec()
-    config.attribute("oiio:UnassociatedAlpha", 1)
-    file = oiio.ImageInput.open(str(path), config)
-    if file is None:
-        raise ValueError(f"{path} cannot be read: {oiio.geterror().splitlines()[0]}")
-    try:
-        spec, pixels = file.spec(), file.read_image(oiio.UINT16)
-        if (cause := file.geterror()) or pixels is None:
-            raise ValueError(f"{path} cannot be read: {cause.partition(chr(10))[0] or 'it is damaged'}")
-        orientation = spec.get_int_attribute("Orientation", 1)
-    finally:
-        file.close()
-    colours = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1].repeat(3, axis=2)
-    return np.ascontiguousarray(upright(colours, orientation), dtype=np.float32) / np.float32(65535)
+    pixels = load(path).pixels
+    rgb = np.broadcast_to(pixels[..., : colours(pixels.shape[2])], (*pixels.shape[:2], 3))
+    return (rgb.astype(np.float32, order="C") / np.float32(full_scale(pixels.dtype))).clip(0, 1)
+
+
+def save(path: Path, photo: Photo, format: str) -> None:
+    """Writes the whole file or none."""
+    pixels = photo.pixels
+    if not is_text(path):
+        raise ValueError(f"{path} cannot be written: its path is not valid UTF-8")
+    if format == "jpeg" and pixels.shape[2] in (2, 4):
+        if (pixels[..., -1] != full_scale(pixels.dtype)).any():
+            raise ValueError(f"{path} cannot be written: a JPEG cannot hold transparency")
+        pixels = pixels[..., :-1]
+    if (format, pixels.shape[2]) in (("webp", 1), ("webp", 2), ("bmp", 2)):  # which they do not have
+        pixels = pixels[..., [0, 0, *range(pixels.shape[2])]]
+    spec = oiio.ImageSpec(pixels.shape[1], pixels.shape[0], pixels.shape[2], pixels.dtype.name.removesuffix("32"))
+    spec.extra_attribs = photo.metadata.extra_attribs
+    spec.erase_attribute(STORAGE)
+    if spec.nchannels == 2:
+        spec.channelnames, spec.alpha_channel = ("Y", "A"), 1
+    settings = {"oiio:UnassociatedAlpha": 1, "compression": COMPRESSION[format], "jpeg:subsampling": "4:4:4"}
+    if "Orientation" in spec:
+        settings["Orientation"] = 1
+    if "ICCProfile" in spec:  # or the file would also say that it is sRGB
+        settings["oiio:ColorSpace"] = "unknown"
+    for name, value in settings.items():
+        spec.attribute(name, value)
+    file = oiio.ImageOutput.create(format)
+    assert file is not None
+    with files.staged(path) as staging:
+        written = file.open(str(staging), spec) and file.write_image(np.ascontiguousarray(pixels))
+        if not (file.close() and written):
+            raise OSError(f"{path} cannot be written: {first_line(file.geterror())}")

@@ -64,9 +64,8 @@ class PixIE(reference.PixIE):
     def from_pretrained(
         cls, source: str | os.PathLike[str] | None = None, *, revision: str | None = None, **overrides: Any
     ) -> Self:
-        """Loads a folder or a Hub id, in fp32 and eval mode. `overrides` replace stored arguments."""
-        if source is None:
-            raise FileNotFoundError("This release bundles no weights: pass a folder or a Hub id to from_pretrained")
+        """The bundled weights, a folder or a Hub id, in fp32 and eval mode. `overrides` replace stored arguments."""
+        source = checkpoint.BUNDLED if source is None else source
         arguments, state = checkpoint.load(source, revision)
         model = cls(**arguments | overrides)
         try:

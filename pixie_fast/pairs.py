@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from . import images
-from .images import Pixels
+from . import files, images
+from .pixels import Pixels
 
 Split = Literal["train", "test"]
 Summary = TypeVar("Summary")
@@ -77,7 +77,7 @@ def match(lows: dict[str, Path], targets: dict[str, Path], low: str = "input") -
 
 
 def side_folders(folder: Path) -> Iterator[tuple[Path, Path]]:
-    below = {path.name.casefold(): path for path in images.subfolders(folder)}
+    below = {path.name.casefold(): path for path in files.subfolders(folder)}
     for low, target in SIDES:
         if low in below and target in below:
             yield below[low], below[target]

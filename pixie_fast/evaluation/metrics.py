@@ -8,10 +8,9 @@ import torch
 from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 
-from ..images import Pixels
 from ..perceptual import LPIPS
+from ..pixels import BT601, Pixels
 
-BT601 = np.array([0.299, 0.587, 0.114])
 Scores = dict[str, float]
 
 

@@ -7,10 +7,10 @@ import torch
 from tqdm import tqdm
 
 from .. import images, pairs
-from ..images import Pixels
 from ..model import PixIE
 from ..pairs import Pair
 from ..perceptual import SMALLEST_SIDE
+from ..pixels import Pixels
 from .metrics import FullReference, NoReference, Scores, enhanced
 
 

@@ -1,9 +1,6 @@
 """A run's folder. Every file in it appears whole or not at all, and nothing in it is unpickled."""
 
-import json
-import os
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,21 +9,14 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ..checkpoint import read_json
-from ..images import is_hidden
+from ..checkpoint import read_json, write_json
+from ..files import is_hidden, staged
 from .recipe import flag
 from .state import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ADDED_IN_2 = {"edges": 0.0, "gt_mean": 0.0, "muon": False, "patch_lr": 1.0}  # as format 1 trained
 SETTINGS, STATE = "run.json", "state.safetensors"
-
-
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    staging = path.with_name(f".saving-{path.name}")
-    write(staging)
-    with staging.open("rb+") as file:
-        os.fsync(file.fileno())
-    staging.replace(path)
 
 
 @contextmanager
@@ -41,12 +31,10 @@ def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
         raise FileExistsError(f"Another process is training in {folder}") from error
     with lock:
         if (folder / SETTINGS).exists():
-            check_same(folder, read_json(folder / SETTINGS, FORMAT_VERSION), settings)
+            check_same(folder, ADDED_IN_2 | read_json(folder / SETTINGS, FORMAT_VERSION), settings)
         else:
-            text = json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n"
-            write_whole(folder / SETTINGS, lambda path: path.write_text(text))
-        for unfinished in folder.glob("*/.saving-*"):
-            shutil.rmtree(unfinished)
+            with staged(folder / SETTINGS) as path:
+                write_json(path, FORMAT_VERSION, settings)
         yield
 
 
@@ -64,8 +52,8 @@ def save(folder: Path, state: State) -> None:
     if not state.is_finite():
         raise FloatingPointError(f"Training diverged before step {state.step}. The last checkpoint is unchanged")
     state.published.save_pretrained(folder / "last")  # first, so that it is there once the state says "finished"
-    tensors = {name: x.contiguous() for name, x in state.tensors().items()}
-    write_whole(folder / STATE, lambda path: save_file(tensors, path))
+    with staged(folder / STATE) as path:
+        save_file({name: x.contiguous() for name, x in state.tensors().items()}, path)
 
 
 def restore(folder: Path, state: State) -> None:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ..images import Pixels
 from ..pairs import Pair
+from ..pixels import Pixels
 from .recipe import Recipe
 
 ORDER, SAMPLE = range(2)  # the streams of random numbers

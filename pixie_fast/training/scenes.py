@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from scipy.sparse.csgraph import connected_components
 
 from .. import pairs
-from ..images import Pixels
 from ..pairs import Pair
+from ..pixels import Pixels
 from .recipe import Recipe
 
 SAME_SCENE = 0.9  # the correlation between two targets' thumbnails

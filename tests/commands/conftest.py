@@ -1,3 +1,4 @@
+import struct
 import sys
 
 import numpy as np
@@ -7,7 +8,13 @@ from PIL import Image
 
 pytest.importorskip("OpenImageIO")
 
+import pixie_fast
 from pixie_fast import cli
+
+TORCHRUN = [
+    "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1", "-m", "pixie_fast",
+]  # fmt: skip
 
 
 def picture(seed, size=(40, 48)):
@@ -20,6 +27,17 @@ def write(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path, **options)
     return path
+
+
+def ink_profile():
+    """An ICC profile for CMYK in which only black ink prints."""
+    identity = struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat)
+    corners = bytes([255, 128, 128, 0, 128, 128]) * 8
+    table = (
+        b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + bytes(range(256)) * 4 + corners + bytes(range(256)) * 3
+    )
+    header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp").ljust(128, b"\0")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
 
 
 def write_pairs(folder, seeds, sides=("low", "high"), names=("{}.png", "{}.png")):
@@ -36,6 +54,14 @@ def lol(tmp_path):
     return tmp_path / "lol"
 
 
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    """A small checkpoint that needs no encoder."""
+    torch.manual_seed(0)
+    pixie_fast.PixIE(width=8, dppb=False, denoise=False).save_pretrained(folder := tmp_path_factory.mktemp("weights"))
+    return folder
+
+
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `pixie-fast` in this process. Returns what it printed, or with `fails` its message."""
@@ -47,7 +73,7 @@ def command(monkeypatch, capsys):
         with pytest.raises(SystemExit) as stop:
             cli.main()
         assert bool(stop.value.code) == fails, stop.value.code
-        printed = capsys.readouterr().out
-        return stop.value.code if fails else printed
+        printed = capsys.readouterr()
+        return printed.out if not fails else printed.err if stop.value.code == 1 else stop.value.code
 
     return run

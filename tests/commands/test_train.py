@@ -15,11 +15,12 @@ import pixie_fast
 from pixie_fast.training.loss import Loss
 
 from ..support import ROOT, assert_same, python
-from .conftest import picture, write
+from .conftest import TORCHRUN, picture, write
 
 TINY = ["--width=8", "--crop=32", "--batch=2", "--lpips=0", "--no-bf16", "--device=cpu", "--lr=2e-3"]
 SHALLOW = [*TINY, "--no-dppb", "--no-denoise"]
 EVERY_OPTION = ["--ema=0.9", "--warmup=2", "--clip=0.5", "--ssim=0.2", "--vary-exposure=0.5", "--whole-scenes=0.5"]
+EVERY_OPTION += ["--edges=0.5", "--gt-mean=0.5", "--muon", "--patch-lr=0.1"]
 
 
 def state(run):
@@ -105,15 +106,8 @@ def test_two_processes_follow_one(lol, tmp_path, command):
     """The two resume once, so the second gets Adam's state from the first."""
     common = ["train", lol, *TINY, "--no-prompted", "--batch=4", "--lr=1e-4", "--steps=4", "-o"]
     command(*common, tmp_path / "one")
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
     for until in (2, 4):
-        python(*torchrun, "--local-addr=127.0.0.1", "-m", "pixie_fast", *common, tmp_path / "two", f"--until={until}")
+        python(*TORCHRUN, *common, tmp_path / "two", f"--until={until}")
     one, two = state(tmp_path / "one"), state(tmp_path / "two")
     for part in ("model.", ".exp_avg"):
         got, want = (torch.cat([x[name].flatten() for name in one if part in name]) for x in (two, one))
@@ -207,3 +201,13 @@ def test_a_run_in_format_1_resumes_whole(tmp_path, command):
     assert after["adam.stem.weight.exp_avg_sq"].mean() == pytest.approx(0.999e6)
     kept = after["ema.stem.weight"] - after["model.stem.weight"]
     torch.testing.assert_close(kept, 7 / 17 * (stored["ema.stem.weight"] - after["model.stem.weight"]))
+
+
+def test_format_2_keeps_its_names(lol, tmp_path, command):
+    """Never edit these: a later format needs a migration from them."""
+    command("train", lol, *SHALLOW, *EVERY_OPTION, "--steps=1", "-o", run := tmp_path / "run")
+    added = {"format_version": 2, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1}
+    assert json.loads((run / "run.json").read_text()).items() >= added.items()
+    stored = state(run)
+    assert stored["muon.fusion.conv1.weight.momentum_buffer"].shape == (16, 216)
+    assert "adam.fusion.conv1.weight.step" not in stored and stored["adam.fusion.conv1.bias.step"] == 1

@@ -98,6 +98,7 @@ def test_a_failed_save_keeps_the_older_checkpoint(model, folder, monkeypatch):
         (lambda folder: edit(folder, format_version=2), ValueError, "has format 2, .* upgrade"),
         (lambda folder: edit(folder, format_version=None), ValueError, "not a PixIE configuration"),
         (lambda folder: edit(folder, depth=3), ValueError, "unknown or missing options: depth"),
+        (lambda folder: edit(folder, width="8"), ValueError, "config.json, width must be int"),
         (lambda folder: edit(folder, width=16), ValueError, "do not fit .* size mismatch"),
         (lambda folder: edit(folder, mrpe=True), ValueError, "do not fit .* Missing key"),
         (lambda folder: (folder / "config.json").write_text("{"), ValueError, "not valid JSON"),

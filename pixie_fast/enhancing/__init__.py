@@ -1,0 +1,1 @@
+"""Enhancing photos: from Python in `api`, and as files in `plan` and `run`."""

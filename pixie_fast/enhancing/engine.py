@@ -1,0 +1,94 @@
+"""The model, between images of any depth and channels and results of the same kind."""
+
+import math
+from dataclasses import dataclass
+
+import psutil
+import torch
+from torch import Tensor
+
+from .. import devices
+from ..model import PixIE
+from ..pixels import BT601, colours
+from ..reference.model import MULTIPLE
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FIXED_BYTES = 500_000_000  # the encoder, and tiles
+
+
+@dataclass(frozen=True)
+class Engine:
+    model: PixIE
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.precision not in ("auto", *PRECISIONS):
+            raise ValueError(f"precision must be auto, {', '.join(PRECISIONS)}, got {self.precision!r}")
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.stem.weight.device
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """`[B, 1 to 4, H, W]`, as `check_values` allows. Alpha is passed through."""
+        dtype = self.dtype_for(images)
+        if self.device.type == "cpu" and self.bytes_needed(images, dtype) > psutil.virtual_memory().available:
+            raise self.shortage(images, dtype)  # a system that overcommits would kill the process without a word
+        try:
+            return self.enhance(images, dtype)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "memory" not in str(error).lower():
+                raise
+        raise self.shortage(images, dtype)  # outside the handler, whose traceback holds the maps
+
+    def dtype_for(self, images: Tensor) -> torch.dtype:
+        if self.precision != "auto":
+            return PRECISIONS[self.precision]
+        return devices.fast_dtype(self.device) if images.dtype == torch.uint8 else torch.float32
+
+    def enhance(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        count, scale = colours(images.shape[1]), 1 if images.is_floating_point() else torch.iinfo(images.dtype).max
+        low = images[:, :count].to(self.device).float().div(scale).expand(-1, 3, -1, -1)
+        with torch.autocast(self.device.type, dtype if dtype.itemsize == 2 else None, enabled=dtype.itemsize == 2):
+            lit = self.model(low.to(self.model.stem.weight.dtype)).float()
+        del low
+        if not lit.isfinite().all():
+            if dtype == torch.float16:  # its range is narrow
+                return self.enhance(images, torch.float32)
+            raise FloatingPointError("the model's output is not finite: its weights are damaged")
+        lit.clamp_(0, 1)
+        if count == 1:
+            lit = (lit * lit.new_tensor(BT601).view(3, 1, 1)).sum(1, keepdim=True).clamp_(0, 1)
+        result = images.clone()
+        result[:, :count] = (lit if scale == 1 else lit.mul_(scale).round_()).to(images.dtype)
+        return result
+
+    def bytes_needed(self, images: Tensor, dtype: torch.dtype) -> int:
+        """From the measured peaks: about three maps of the model's width, and a few of the image."""
+        padded = len(images) * padded_pixels(*images.shape[2:])
+        return FIXED_BYTES + padded * (3 * self.model.config.width * dtype.itemsize + 24)
+
+    def shortage(self, images: Tensor, dtype: torch.dtype) -> MemoryError:
+        batch, _, height, width = images.shape
+        less = f", or {self.bytes_needed(images, torch.bfloat16) / 1e9:.1f} GB with precision bf16"
+        return MemoryError(
+            f"there is not enough memory on {self.device}: {f'{batch} images of ' * (batch > 1)}{width} x {height} "
+            f"pixels need about {self.bytes_needed(images, dtype) / 1e9:.1f} GB{less * (dtype.itemsize > 2)}"
+        )
+
+
+def padded_pixels(*sides: int) -> int:
+    return math.prod(-(-side // MULTIPLE) * MULTIPLE for side in sides)
+
+
+def check_values(images: Tensor) -> None:
+    if not images.is_floating_point():
+        if images.dtype not in (torch.uint8, torch.uint16):
+            raise TypeError(f"an image must be uint8, uint16 or floating-point, got {images.dtype}")
+    elif images.numel():
+        least, most = (float(x) for x in images.aminmax())
+        if math.isnan(least):
+            raise ValueError("the image has NaN values")
+        if least < 0 or most > 1:
+            raise ValueError(f"a floating-point image must lie in [0, 1], but this one spans [{least:.9g}, {most:.9g}]")
