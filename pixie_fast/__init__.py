@@ -27,15 +27,23 @@ __all__ = [
     "ops",
     "reference",
 ]
+_HOMES = {  # the rest are blocks
+    "PixIE": "model",
+    "fuse": "model",
+    "enhance": "enhancing.api",
+    "backend": "ops.dispatch",
+    "PortablePathWarning": "ops.dispatch",
+    "EncoderUnavailableError": "reference",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Imports a name when it is first used, so that `pixie-fast --help` does not wait for torch."""
-    for home in ("blocks", "model", "ops.dispatch", "reference", "enhancing.api") if name in __all__ else ():
-        module = import_module(f"{__name__}.{home}")  # which also binds `ops` and `reference` here
-        if name in globals() or hasattr(module, name):
-            return globals().setdefault(name, getattr(module, name, None))
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("ops", "reference"):
+        return import_module(f"{__name__}.{name}")
+    return globals().setdefault(name, getattr(import_module(f"{__name__}.{_HOMES.get(name, 'blocks')}"), name))
 
 
 def __dir__() -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from . import checkpoint, folds, glue, reference
 from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
 from .ops.dispatch import wants_triton
+from .portable.encoder import fast_products
 from .portable.layers import channels_last
 from .reference.model import Up, pad, patch_grids
 
@@ -50,7 +51,8 @@ class PixIE(reference.PixIE):
 
     def projected_prompts(self, padded: Tensor, tokens: Tensor | None) -> Sequence[Tensor | None]:
         if tokens is None and self.encoder is not None:
-            tokens = self.encoder(padded)
+            with fast_products(padded):
+                tokens = self.encoder(padded)
         if tokens is None:
             return self.prompts(padded, None)
         projected = glue.project(tokens, self.prompt)

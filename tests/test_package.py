@@ -42,3 +42,14 @@ print(pixie_fast.kernels.__file__)
         "-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"), TRITON_INTERPRET=str(int(DEVICE.type == "cpu"))
     )
     assert printed.startswith(str(tmp_path / "site"))
+
+
+def test_names_load_on_first_use_even_inside_torch_compile():
+    script = """
+import pixie_fast, torch
+x = torch.rand(1, 8, 2, 2)
+call = torch.compile(lambda x: pixie_fast.ops.gated_residual(x, x, x), fullgraph=True, backend="eager")
+torch.testing.assert_close(call(x), x + x * x)
+print([name for name in pixie_fast.__all__ if name not in getattr(pixie_fast, name).__name__], hasattr(pixie_fast, "x"))
+"""
+    assert python("-c", script) == "[] False\n"
