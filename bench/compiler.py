@@ -7,11 +7,14 @@ import functools
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -45,6 +48,21 @@ def build(launch: Launch, target: str) -> Any:
     )
     with mock.patch.object(triton.runtime.driver, "_active", driver):
         return launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.settings)
+
+
+def target_of(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+
+
+def precompile(launches: Iterable[Launch], device: torch.device) -> None:
+    """Fills Triton's cache on all cores. A launch compiles on one, and reports what fails here."""
+    if (target := target_of(device)) is not None:
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            for launch in launches:
+                build(launch, target)
 
 
 def examine(launch: Launch, target: str) -> Binary:

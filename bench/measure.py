@@ -48,15 +48,21 @@ def describe(settings: Settings) -> dict[str, Any]:
     }
 
 
-def build(name: str, size: tuple[int, int, int], settings: Settings) -> Case:
+def build(name: str, size: tuple[int, ...], settings: Settings, **options: Any) -> Case:
     torch.manual_seed(0)
     with settings.device:
-        return CASES[name](*size).to(settings.device, MODES[settings.mode].dtype)
+        return CASES[name](*size, **options).to(settings.device, MODES[settings.mode].dtype)
 
 
 @functools.cache
 def parity(name: str, settings: Settings) -> float:
-    return check(build(name, PARITY_SIZE, settings), MODES[settings.mode])
+    case, mode = build(name, PARITY_SIZE, settings), MODES[settings.mode]
+    if settings.device.type == "cuda":
+        from . import compiler, traffic  # they need Triton
+
+        kernels = traffic.trace(case, mode, target=compiler.target_of(settings.device) or "").kernels
+        compiler.precompile(kernels, settings.device)
+    return check(case, mode)
 
 
 def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:

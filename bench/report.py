@@ -88,8 +88,19 @@ def show(results: dict[str, Any], console: Console) -> None:
     }
     if timings:
         console.print(table("Timings", columns, timings))
+    if results["tuning"]:
+        show_tuning(results["tuning"], console)
     if results["totals"]:
         show_counts(results, console)
+
+
+def show_tuning(blocks: list[Row], console: Console) -> None:
+    columns = {"block": "{block}", "kernel": "{kernel}", "us": "{us:.1f}", "with": "{best}", "then us": "{best_us:.1f}"}
+    rows = [{"block": block["block"], **row} for block in blocks for row in block.get("kernels", []) if "best" in row]
+    console.print(table("Faster launch settings; the JSON has every trial", columns, rows))
+    for block in blocks:
+        sums = ", ".join(f"{count}: {us:.0f} us" for count, us in block.get("sum_programs_us", {}).items())
+        console.print(f"{block['block']}: {block['status']}. {sums and f'Its kernels by SUM_PROGRAMS, {sums}'}")
 
 
 def show_counts(results: dict[str, Any], console: Console) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -40,6 +41,16 @@ def parse_size(text: str, cases: list[str]) -> plan.Size:
     return batch, height, width
 
 
+def sweep_blocks(worker: Worker, cases: list[str], size: plan.Size, settings: Settings) -> Iterator[dict[str, Any]]:
+    """In about a third of the time that is left."""
+    from bench import tuning
+
+    blocks = [block for block in tuning.BLOCKS if block[0] in cases] or tuning.BLOCKS
+    seconds = (worker.deadline - time.monotonic()) / 3 / len(blocks)
+    for name, scale in blocks:
+        yield {"block": f"{name} C={32 << scale}", **worker.run(tuning.sweep, name, scale, size, settings, seconds)}
+
+
 def main(
     quick: Annotated[
         bool, typer.Option("--quick", help="Small inputs and few baselines, within three minutes.")
@@ -54,6 +65,7 @@ def main(
     graphs: Annotated[bool, typer.Option(help="On a GPU, replay every variant as a CUDA graph.")] = True,
     timings: Annotated[bool, typer.Option(help="Take the timings.")] = True,
     counts: Annotated[bool | None, typer.Option(help="Count the kernels' costs. Default: if there is no GPU.")] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="On a GPU, also sweep the kernels' launch settings.")] = False,
     minutes: Annotated[float | None, typer.Option(help="Time limit. Default: 10 on a GPU, else 60.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="The JSON file; the plot goes beside it. Default: bench/out/.")
@@ -66,8 +78,11 @@ def main(
     one_of("--case", cases, CASES)
     one_of("--variant", variants, plan.VARIANTS)
     one_of("--mode", [settings.mode], MODES)
+    if tune and not gpu:
+        raise typer.BadParameter("launch settings can be timed only on a GPU", param_hint="--tune")
     passes = [False, True] if backward is None else [backward]
-    work = plan.workloads(cases, passes, [parse_size(text, cases) for text in size or []], gpu, quick)
+    sizes = [parse_size(text, cases) for text in size or []]
+    work = plan.workloads(cases, passes, sizes, gpu, quick)
     jobs = plan.schedule(work, variants, gpu, quick) if timings else []
     out = out or Path(__file__).with_name("out") / f"{datetime.now():%Y%m%d-%H%M%S}.json"
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +93,7 @@ def main(
     )
     if not gpu:
         console.print("No GPU: the timings are of the portable path. The Triton kernels are only counted.")
-    results: dict[str, Any] = {"machine": describe(settings), "timings": [], "totals": [], "kernels": []}
+    results: dict[str, Any] = {"machine": describe(settings), "timings": [], "totals": [], "kernels": [], "tuning": []}
     limit = 60 * (minutes or (3 if quick else 10 if gpu else 60))
     with closing(Worker(START + limit - min(10, limit / 10))) as worker:
         if HAS_TRITON and (not gpu if counts is None else counts):
@@ -90,13 +105,21 @@ def main(
                 for part in ("totals", "kernels"):
                     results[part] += counted.get(part, [])
                 report.save(results, out)
-        for index, (workload, name) in enumerate(jobs, 1):
-            if not gpu and name != plan.OURS and index > 1 and jobs[index - 2][1] == plan.OURS:
-                worker.close()  # the baselines get a heap that the portable path has not shaped
-            row = {"workload": str(workload), "variant": name, **worker.run(measure, workload, name, settings)}
-            log.print(f"{index}/{len(jobs)} {workload}, {name}: {row['status']}")
-            results["timings"].append(row)
-            report.save(results, out)
+        for compiled in (False, True):  # the sweep comes between: compiled baselines would use up any limit
+            if tune and compiled:
+                for row in sweep_blocks(worker, cases, sizes[0] if sizes else (1, 1088, 1920), settings):
+                    log.print(f"sweeping {row['block']}: {row['status']}")
+                    results["tuning"].append(row)
+                    report.save(results, out)
+            for index, (workload, name) in enumerate(jobs):
+                if (name in plan.COMPILED) != compiled:
+                    continue
+                if not gpu and name != plan.OURS and index and jobs[index - 1][1] == plan.OURS:
+                    worker.close()  # the baselines get a heap that the portable path has not shaped
+                row = {"workload": str(workload), "variant": name, **worker.run(measure, workload, name, settings)}
+                log.print(f"{index + 1}/{len(jobs)} {workload}, {name}: {row['status']}")
+                results["timings"].append(row)
+                report.save(results, out)
 
     report.show(results, console)
     if any(row["status"] == "ok" for row in results["timings"]):

@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from unittest import mock
 
@@ -26,7 +26,7 @@ from pixie_fast.ops import dispatch
 from .cases import Case
 from .parity import Mode
 
-FAMILIES = {"sm_90": "hopper", "gfx942": "amd"}
+FAMILIES = {"sm_90": "hopper", "gfx": "amd"}
 aten = torch.ops.aten
 NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view}
 
@@ -39,6 +39,9 @@ class Launch:
     grid: tuple[int, ...] = ()
     args: tuple[Any, ...] = field(default=(), repr=False)
     settings: dict[str, Any] = field(default_factory=dict)
+
+    def changed(self, settings: dict[str, Any]) -> "Launch":
+        return replace(self, settings=self.settings | settings)
 
 
 def size(*tree: Any) -> int:
@@ -119,7 +122,7 @@ def recording(target: str = "sm_90", strict: bool = False, recorder: Recorder | 
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
         mock.patch.object(dispatch, "device_gap", lambda device: None),
-        mock.patch.object(launch, "family", lambda device: FAMILIES.get(target, "nvidia")),
+        mock.patch.object(launch, "family", lambda device: FAMILIES.get(target, FAMILIES.get(target[:3], "nvidia"))),
         pixie_fast.backend("triton"),
         recorder,
     ):

@@ -98,6 +98,7 @@ def test_a_gpu_run_takes_our_rows_before_any_compile():
     ("options", "message"),
     [
         ("--case nothing", "'nothing' is not one of"),
+        pytest.param("--tune", "only on a GPU", marks=pytest.mark.skipif(DEVICE.type == "cuda", reason="has a GPU")),
         ("--size 3x4", "not BATCHxHEIGHTxWIDTH"),
         ("--size 1x20x20", "multiples of 16"),
     ],
