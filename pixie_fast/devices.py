@@ -25,10 +25,3 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
-def fast_dtype(device: torch.device) -> torch.dtype:
-    """The fastest for 8-bit photos. On a GPU fp16 is as fast as bf16, and eight times as precise."""
-    if not has_bf16(device):
-        return torch.float32
-    return torch.float16 if device.type == "cuda" else torch.bfloat16

@@ -49,10 +49,12 @@ class PixIE(reference.PixIE):
         residual = glue.fuse_scales(maps, [cast(Up, scale.up) for scale in scales[1:]], self.fusion, shifts)
         return image + residual[:, :, : image.shape[2], : image.shape[3]]
 
+    def encode(self, padded: Tensor) -> Tensor | None:
+        with fast_products(padded):
+            return None if self.encoder is None else self.encoder(padded)
+
     def projected_prompts(self, padded: Tensor, tokens: Tensor | None) -> Sequence[Tensor | None]:
-        if tokens is None and self.encoder is not None:
-            with fast_products(padded):
-                tokens = self.encoder(padded)
+        tokens = self.encode(padded) if tokens is None else tokens
         if tokens is None:
             return self.prompts(padded, None)
         projected = glue.project(tokens, self.prompt)

@@ -1,6 +1,7 @@
 """The model, between images of any depth and channels and results of the same kind."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import psutil
@@ -13,6 +14,7 @@ from ..pixels import BT601, colours
 from ..reference.model import MULTIPLE
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SHORTAGE = re.compile("out of memory|can't allocate memory|not enough memory")
 FIXED_BYTES = 500_000_000  # the encoder, and tiles
 
 
@@ -32,20 +34,26 @@ class Engine:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         """`[B, 1 to 4, H, W]`, as `check_values` allows. Alpha is passed through."""
-        dtype = self.dtype_for(images)
-        if self.device.type == "cpu" and self.bytes_needed(images, dtype) > psutil.virtual_memory().available:
-            raise self.shortage(images, dtype)  # a system that overcommits would kill the process without a word
-        try:
-            return self.enhance(images, dtype)
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "memory" not in str(error).lower():
-                raise
-        raise self.shortage(images, dtype)  # outside the handler, whose traceback holds the maps
+        for dtype in self.dtypes_for(images):
+            # A system that overcommits would kill the process without a word.
+            if self.device.type == "cpu" and self.bytes_needed(images, dtype) > psutil.virtual_memory().available:
+                continue
+            try:
+                return self.enhance(images, dtype)
+            except RuntimeError as error:
+                if not isinstance(error, torch.OutOfMemoryError) and not SHORTAGE.search(str(error)):
+                    raise
+        raise self.shortage(images, dtype)
 
-    def dtype_for(self, images: Tensor) -> torch.dtype:
+    def dtypes_for(self, images: Tensor) -> list[torch.dtype]:
+        """The first that fits in memory is used. fp16 is within a grey level of fp32, and bf16 within a few."""
         if self.precision != "auto":
-            return PRECISIONS[self.precision]
-        return devices.fast_dtype(self.device) if images.dtype == torch.uint8 else torch.float32
+            return [PRECISIONS[self.precision]]
+        if images.dtype != torch.uint8:
+            return [torch.float32]
+        if self.device.type == "cpu":
+            return [torch.float32, torch.bfloat16]
+        return [torch.float16 if devices.has_bf16(self.device) else torch.float32]  # where the kernels run
 
     def enhance(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         count, scale = colours(images.shape[1]), 1 if images.is_floating_point() else torch.iinfo(images.dtype).max

@@ -15,7 +15,8 @@ from .recipe import flag
 from .state import State
 
 FORMAT_VERSION = 2
-ADDED_IN_2 = {"edges": 0.0, "gt_mean": 0.0, "muon": False, "patch_lr": 1.0}  # as format 1 trained
+# As format 1 trained.
+ADDED_IN_2 = {"edges": 0, "edge_scales": 1, "gt_mean": 0, "muon": False, "patch_lr": 1, "shuffle_prompts": 0}
 SETTINGS, STATE = "run.json", "state.safetensors"
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from ..perceptual import LPIPS
-from .recipe import Recipe
+from .recipe import EDGE_STEP, Recipe
 
 MOST_GAIN = 2
 
@@ -15,6 +15,12 @@ def gain(output: Tensor, target: Tensor) -> Tensor:
     """What brings each output to its target's mean. It is bounded, since a young model's output may be black."""
     have, want = (x.mean((1, 2, 3), keepdim=True).clamp_min(1 / 255) for x in (output, target))
     return (want / have).clamp(1 / MOST_GAIN, MOST_GAIN)
+
+
+def edges(error: Tensor, scales: int) -> Tensor:
+    """The mean step between neighbours, summed over both axes and all scales."""
+    pyramid = (F.avg_pool2d(error, EDGE_STEP**scale) for scale in range(scales))
+    return torch.stack([x.diff(dim=axis).abs().mean() for x in pyramid for axis in (2, 3)]).sum()
 
 
 class Loss(nn.Module):
@@ -30,7 +36,7 @@ class Loss(nn.Module):
             output = output * gain(output, target) ** self.recipe.gt_mean
         terms = {"l1": F.l1_loss(output, target)}
         if self.recipe.edges:  # L1 cannot see a ripple on a surface that is too dark or too bright all over
-            terms["edges"] = torch.stack([(output - target).diff(dim=axis).abs().mean() for axis in (2, 3)]).sum()
+            terms["edges"] = edges(output - target, self.recipe.edge_scales)
         if self.lpips is not None:
             pictures = (x.contiguous(memory_format=torch.channels_last) for x in (output, target))
             terms["lpips"] = self.lpips(*pictures).mean()

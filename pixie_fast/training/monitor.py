@@ -39,9 +39,9 @@ class Monitor:
             self.losses.append({name: x.detach() for name, x in losses.items()})
         if self.losses and (step % CURVE_STEPS == 0 or last):
             self.draw_losses(step)
-        if self.validation and (step % self.validate_every == 0 or step == self.state.recipe.steps):
-            self.validate(step)
-        if last or (losses is not None and time.monotonic() - self.saved_at >= self.save_seconds):
+        due = self.validation and (step % self.validate_every == 0 or step == self.state.recipe.steps)
+        is_best = due and self.validate(step)  # a resumed run has to know of it
+        if is_best or last or (losses is not None and time.monotonic() - self.saved_at >= self.save_seconds):
             self.save()
 
     def draw_losses(self, step: int) -> None:
@@ -52,7 +52,8 @@ class Monitor:
         self.curves.add_scalar("learning_rate", self.state.recipe.learning_rate(step - 1), step)
         self.bar.set_postfix(loss=f"{means['total']:.4f}")
 
-    def validate(self, step: int) -> None:
+    def validate(self, step: int) -> bool:
+        """Returns whether these weights are the best so far."""
         device = self.state.model.stem.weight.device
         score, rows = FullReference(device, lpips=False), []
         for index, pair in enumerate(self.validation):
@@ -68,10 +69,10 @@ class Monitor:
             f"Step {step}: validation PSNR {means['psnr']:.2f}, SSIM {means['ssim']:.3f}, "
             f"GT-mean PSNR {means['gt_mean_psnr']:.2f}"
         )
-        if means["psnr"] > self.state.best_psnr and self.state.is_finite():
+        if is_best := bool(means["psnr"] > self.state.best_psnr and self.state.is_finite()):
             self.state.best_psnr.fill_(means["psnr"])
             self.state.published.save_pretrained(self.run / "best")
-            self.save()  # or a resumed run would not know of this best
+        return is_best
 
     def save(self) -> None:
         self.curves.flush()

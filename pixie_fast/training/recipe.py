@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+EDGE_STEP = 4  # from one scale of edges to the next
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -16,6 +18,7 @@ class Recipe:
     lpips: float = 0.1
     ssim: float = 0.0
     edges: float = 0.0
+    edge_scales: int = 1
     gt_mean: float = 0.0
     muon: bool = False
     patch_lr: float = 1.0
@@ -24,18 +27,21 @@ class Recipe:
     ema: float = 0.0
     vary_exposure: float = 0.0
     whole_scenes: float = 0.0
+    shuffle_prompts: float = 0.0
     holdout: float = 0.03
     seed: int = 0
 
     def __post_init__(self) -> None:
-        least = {"steps": 1, "batch": 1, "crop": 16}
+        least = {"steps": 1, "batch": 1, "crop": 16, "edge_scales": 1}
         for name, value in vars(self).items():
             if not least.get(name, 0) <= value < math.inf:
                 raise ValueError(f"{flag(name)} must be at least {least.get(name, 0)}, got {value}")
-            if value > 1 and name in ("gt_mean", "vary_exposure", "whole_scenes"):
+            if value > 1 and name in ("gt_mean", "vary_exposure", "whole_scenes", "shuffle_prompts"):
                 raise ValueError(f"{flag(name)} must be at most 1, got {value}")
             if value >= 1 and name in ("ema", "holdout"):
                 raise ValueError(f"{flag(name)} must be below 1, got {value}")
+        if self.edge_scales > math.log(self.crop // 2, EDGE_STEP) + 1:
+            raise ValueError(f"--edge-scales {self.edge_scales} is too many for --crop {self.crop}")
 
     def learning_rate(self, step: int) -> float:
         """For the step after `step` others."""

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ..pairs import Pair
 from ..pixels import Pixels
 from .recipe import Recipe
 
-ORDER, SAMPLE = range(2)  # the streams of random numbers
+ORDER, SAMPLE, PROMPT = range(3)  # the streams of random numbers
 
 
 def crop(pair: Sequence[Pixels], side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
@@ -54,8 +54,18 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         return vary_exposure(low, target, rng) if rng.random() < recipe.vary_exposure else (low, target)
 
 
-def loader(samples: Samples, steps: range, rank: int, processes: int, workers: int, pin: bool) -> DataLoader:
-    """This process's share of each step's batch."""
-    batch = samples.recipe.batch
-    numbers = [list(range(step * batch + rank, (step + 1) * batch, processes)) for step in steps]
-    return DataLoader(samples, batch_sampler=numbers, num_workers=workers, pin_memory=pin)
+def shuffle_prompts(tokens: Tensor, numbers: Sequence[int], recipe: Recipe) -> Tensor:
+    """Moves some samples' tokens to random places.
+
+    The tokens of an even surface differ from each other, and a model that trusts each one paints that as blotches.
+    """
+    flat = tokens.flatten(2).clone()
+    for own, number in zip(flat, numbers, strict=True):
+        if (rng := np.random.default_rng([recipe.seed, PROMPT, number])).random() < recipe.shuffle_prompts:
+            own.copy_(own[:, rng.permutation(own.shape[1])])
+    return flat.view(tokens.shape)
+
+
+def shares(steps: range, batch: int, rank: int, processes: int) -> list[list[int]]:
+    """The numbers of this process's samples in each step."""
+    return [list(range(step * batch + rank, (step + 1) * batch, processes)) for step in steps]

@@ -1,12 +1,14 @@
 """`pixie_fast.enhance`."""
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
 
 import pixie_fast
 from pixie_fast import checkpoint
+from pixie_fast.enhancing import engine
 
 from .conftest import ink_profile, picture
 
@@ -128,6 +130,15 @@ def test_fp16_gives_way_to_fp32_when_it_overflows(model, enhance):
     model.stem.weight.data *= torch.nan
     with pytest.raises(FloatingPointError, match="not finite"):
         enhance(LOW, "fp16")
+
+
+def test_on_a_cpu_bf16_is_only_for_what_does_not_fit_in_fp32(model, enhance, monkeypatch):
+    np.testing.assert_array_equal(enhance(LOW, "auto"), enhance(LOW))
+    memory = psutil.virtual_memory()._replace(available=engine.FIXED_BYTES + 100 * 64 * 64)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    np.testing.assert_array_equal(enhance(LOW, "auto"), enhance(LOW, "bf16"))
+    with pytest.raises(MemoryError, match=r"48 x 40 pixels need about 0\.5 GB, or 0\.5 GB with precision bf16"):
+        enhance(LOW / 255, "auto")
 
 
 def test_deep_images_stay_in_fp32_even_under_autocast(enhance):

@@ -20,7 +20,7 @@ from .conftest import TORCHRUN, picture, write
 TINY = ["--width=8", "--crop=32", "--batch=2", "--lpips=0", "--no-bf16", "--device=cpu", "--lr=2e-3"]
 SHALLOW = [*TINY, "--no-dppb", "--no-denoise"]
 EVERY_OPTION = ["--ema=0.9", "--warmup=2", "--clip=0.5", "--ssim=0.2", "--vary-exposure=0.5", "--whole-scenes=0.5"]
-EVERY_OPTION += ["--edges=0.5", "--gt-mean=0.5", "--muon", "--patch-lr=0.1"]
+EVERY_OPTION += ["--edges=0.5", "--gt-mean=0.5", "--muon", "--patch-lr=0.1", "--edge-scales=2", "--shuffle-prompts=0.5"]
 
 
 def state(run):
@@ -45,7 +45,8 @@ def test_a_run_learns_and_leaves_curves_pictures_and_weights(lol, tmp_path, comm
 
 @pytest.mark.slow
 def test_the_papers_loss_with_an_encoder_in_bf16(lol, tmp_path, command, random_encoders):
-    command("train", lol, "-o", tmp_path / "run", "--width=8", "--crop=32", "--batch=1", "--steps=2", "--bf16")
+    options = ["--width=8", "--crop=32", "--batch=1", "--steps=2", "--bf16", "--shuffle-prompts=1"]
+    command("train", lol, "-o", tmp_path / "run", *options)
     logs = EventAccumulator(str(tmp_path / "run/logs")).Reload()
     total, l1, lpips = (logs.Scalars(f"loss/{name}")[0].value for name in ("total", "l1", "lpips"))
     assert total == pytest.approx(l1 + 0.1 * lpips) and lpips > 0
@@ -207,6 +208,7 @@ def test_format_2_keeps_its_names(lol, tmp_path, command):
     """Never edit these: a later format needs a migration from them."""
     command("train", lol, *SHALLOW, *EVERY_OPTION, "--steps=1", "-o", run := tmp_path / "run")
     added = {"format_version": 2, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1}
+    added |= {"edge_scales": 2, "shuffle_prompts": 0.5}
     assert json.loads((run / "run.json").read_text()).items() >= added.items()
     stored = state(run)
     assert stored["muon.fusion.conv1.weight.momentum_buffer"].shape == (16, 216)

@@ -34,7 +34,7 @@ def test_the_tokens_are_the_references(name, products, random_encoders):
     model.encoder.register_forward_hook(lambda module, inputs, output: tokens.append(output))
     for bf16 in (False, True):
         with torch.autocast("cpu", enabled=bf16):
-            model.projected_prompts(image, None)
+            model.encode(image)
             assert set(products) >= ({64} if bf16 else {64, 384, 1536})
             products.clear()
             model.encoder(image)
