@@ -1,5 +1,7 @@
 """Image files: their pixels, and what else they say."""
 
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ FORMATS = {
 FORMAT_NAMES = "JPEG, PNG, TIFF, BMP or WebP"
 COMPRESSION = {"jpeg": "jpeg:95", "png": "zip:3", "tiff": "zip:3", "webp": "lossless:25", "bmp": "none"}
 DEPTHS = {"uint8": "uint8", "half": "float", "float": "float", "double": "float"}  # any other is read in 16 bits
+HARMLESS = re.compile("extraneous bytes before marker|Invalid SOS parameters")  # as webcams and some phones write
 MOST_PIXELS = 120_000_000
 # Attributes that describe how the input was stored, and would be wrong or harmful on the output.
 STORAGE = "(oiio(?!:ColorSpace|:Gamma)|tiff|jpeg|png|bmp|webp|ICCProfile):.*|planarconfig|Exif:Pixel[XY]Dimension"
@@ -55,7 +58,7 @@ def first_line(error: str) -> str:
 @contextmanager
 def opened(path: Path) -> Iterator[oiio.ImageInput]:
     """The file, once its header has passed. A `ValueError` inside gains the file's name."""
-    oiio.attribute("imageinput:strict", 1)  # or a truncated file is padded out
+    oiio.attribute("imageinput:strict", 0)  # which would refuse a whole photo for a flaw in its EXIF
     oiio.attribute("threads", 1)  # files are read side by side, also in forked processes, which have no thread pool
     config, file = oiio.ImageSpec(), None
     config.attribute("oiio:UnassociatedAlpha", 1)
@@ -94,12 +97,22 @@ def check_single(path: Path) -> None:
         file.geterror()
 
 
+def decode(file: oiio.ImageInput, path: Path) -> NDArray:
+    """A truncated JPEG still gives pixels, so a warning counts as an error."""
+    pixels = file.read_image(DEPTHS.get(str(file.spec().format), "uint16"))
+    warnings = file.geterror().splitlines()
+    if (causes := [line for line in warnings if not HARMLESS.search(line)]) or pixels is None:
+        raise ValueError(f"it is truncated or damaged ({first_line(''.join(causes[:1]))})")
+    if warnings:  # libjpeg gives only its first, which may hide a truncation
+        with Image.open(path) as image:
+            image.load()
+    return pixels
+
+
 def load(path: Path) -> Photo:
     with opened(path) as file:
         spec, is_tiff = oiio.ImageSpec(file.spec()), file.format_name() == "tiff"
-        pixels = file.read_image(DEPTHS.get(str(spec.format), "uint16"))
-        if (cause := file.geterror()) or pixels is None:
-            raise ValueError(f"it is truncated or damaged ({first_line(cause)})")
+        pixels = decode(file, path)
         pixels = upright(as_stored(pixels, spec) if is_tiff else pixels, spec.get_int_attribute("Orientation", 1))
         space = profile_space(np.asarray(spec.get("ICCProfile", ()), np.uint8).tobytes())
         if space == b"CMYK" and pixels.shape[2] == 3:  # OpenImageIO has no colour management for inks
@@ -156,9 +169,24 @@ def save(path: Path, photo: Photo, format: str) -> None:
         settings["oiio:ColorSpace"] = "unknown"
     for name, value in settings.items():
         spec.attribute(name, value)
+    with files.staged(path) as staging:
+        try:
+            encode(staging, np.ascontiguousarray(pixels), spec, format)
+        except (OSError, ValueError) as error:
+            raise OSError(f"{path} cannot be written: {error}") from error
+
+
+def encode(path: Path, pixels: NDArray, spec: oiio.ImageSpec, format: str) -> None:
+    """On a full disk, some of OpenImageIO's writers end the process, and others report success."""
+    if shutil.disk_usage(path).free < (most := 1.1 * pixels.nbytes + 1e6):
+        raise OSError(f"the disk needs up to {most / 1e6:.0f} MB free")
     file = oiio.ImageOutput.create(format)
     assert file is not None
-    with files.staged(path) as staging:
-        written = file.open(str(staging), spec) and file.write_image(np.ascontiguousarray(pixels))
-        if not (file.close() and written):
-            raise OSError(f"{path} cannot be written: {first_line(file.geterror())}")
+    written = file.open(str(path), spec) and file.write_image(pixels)
+    if not (file.close() and written):
+        raise OSError(first_line(file.geterror()))
+    written_file = oiio.ImageInput.open(str(path))
+    whole = written_file is not None and written_file.read_image() is not None and not written_file.geterror()
+    del written_file  # which closes it
+    if not whole:
+        raise OSError(f"it does not read back, so the disk may be full ({first_line(oiio.geterror())})")

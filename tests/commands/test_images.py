@@ -1,5 +1,8 @@
 """A picture reads the same however it was saved."""
 
+import resource
+import shutil
+
 import numpy as np
 import OpenImageIO as oiio
 import pytest
@@ -65,7 +68,7 @@ def test_orientation_of_a_tiff(mode, compression, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "bmp", "webp"])
-@pytest.mark.parametrize("share", [0, 0.7])
+@pytest.mark.parametrize("share", [0, 0.01, 0.7, 0.99])
 def test_a_truncated_file_is_named(suffix, share, tmp_path):
     content = (path := write(tmp_path / f"cut.{suffix}", picture(0, (200, 200)))).read_bytes()
     path.write_bytes(content[: int(share * len(content))])
@@ -145,3 +148,42 @@ def test_cmyk_goes_through_its_profile(suffix, tmp_path):
     photo = images.load(path)
     assert photo.pixels.shape == (32, 16, 3) and "ICCProfile" not in photo.metadata
     np.testing.assert_allclose(photo.pixels[[4, 28], 8], [[0] * 3, [255] * 3], atol=8)
+
+
+def flawed(content, flaw):
+    tables, scan = content.index(b"\xff\xdb"), content.index(b"\xff\xda")
+    segments = {"bytes": b"\0\0", "exif": b"\xff\xe1\0\x14Exif\0\0MM\0*\xff\xff\xff\0junk"}
+    segments["profile"] = b"\xff\xe2\0\x14ICC_PROFILE\0\1\1junk"
+    if flaw in segments:
+        return content[:tables] + segments[flaw] + content[tables:]
+    return content[: scan + 12] + b"\0" + content[scan + 13 :] if flaw == "scan" else content + b"a video"
+
+
+@pytest.mark.parametrize("flaw", ["bytes", "exif", "profile", "scan", "trailer"])
+def test_a_jpeg_with_a_harmless_flaw_reads_unless_it_is_truncated(flaw, tmp_path):
+    want = images.read(path := write(tmp_path / "a.jpg", picture(0, (200, 200))))
+    path.write_bytes(content := flawed(path.read_bytes(), flaw))
+    assert_reads_as(copied(path, ".png"), 255 * want)
+    path.write_bytes(content[:-900])
+    with pytest.raises(ValueError, match="truncated"):
+        images.read(path)
+
+
+@pytest.mark.parametrize("format", ["png", "bmp", "tiff"])
+def test_a_write_that_is_cut_short_leaves_nothing(format, tmp_path):
+    photo = images.Photo(np.random.default_rng(0).integers(256, size=(99, 99, 3), dtype=np.uint8), oiio.ImageSpec())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="cannot be written"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (29000, limits[1]))
+            images.save(tmp_path / "a", photo, format)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_named_before_writing(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(OSError, match=r"a\.jpg cannot be written: the disk needs up to 1 MB free"):
+        images.save(tmp_path / "a.jpg", images.Photo(picture(0), oiio.ImageSpec()), "jpeg")
