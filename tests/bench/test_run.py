@@ -48,6 +48,11 @@ print(json.dumps(count("layer_norm_gdfn", True)["kernels"]))
     assert kernel["tensor_multiply_adds"] == pytest.approx(6 * (32 * (9 * 32 + 16) + 16 * 32) + centring, rel=0.02)
 
 
+def test_the_commands_are_timed_by_name():
+    name, seconds, unit = python("bench/commands.py", "help").split()
+    assert (name, unit) == ("--help", "s") and float(seconds) > 0
+
+
 def test_a_wrong_op_is_not_timed(monkeypatch):
     monkeypatch.setattr(ops, "gated_residual", lambda x, gate, update: x + 1.001 * gate * update)
     measure.parity.cache_clear()
