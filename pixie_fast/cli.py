@@ -1,6 +1,5 @@
 """The `pixie-fast` command. Each subcommand imports what it needs when it runs."""
 
-import logging
 import os
 import sys
 from dataclasses import fields
@@ -39,7 +38,7 @@ recipe, model, operation = panel("Recipe"), panel("Model"), panel("Operation (ma
 @app.command()
 def enhance(
     output: Annotated[Path, Option("--output", "-o", help="A folder; or for one photo, a file.")],
-    inputs: Annotated[list[Path] | None, Argument(metavar="INPUT...", help="Photos, or folders of them.")] = None,
+    inputs: Annotated[list[Path] | None, Argument(metavar="INPUT", help="Photos, or folders of them.")] = None,
     sample: Annotated[bool, Option("--sample", help="Enhance the bundled sample photo.")] = False,
     compare: Annotated[bool, Option("--compare", help="Also write NAME-compare, with before and after.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing outputs, but never an input.")] = False,
@@ -52,10 +51,10 @@ def enhance(
     from .enhancing import plan, run
 
     def start() -> "Engine":
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # with no network it logs every retry
         from . import EncoderUnavailableError, devices
         from .enhancing import api, engine
 
-        logging.getLogger("huggingface_hub").disabled = True  # with no network it logs every retry
         try:
             return engine.Engine(api.load(weights, devices.choose(device), encoder), precision)
         except EncoderUnavailableError as error:

@@ -15,7 +15,11 @@ class Processes(NamedTuple):
     device: torch.device
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        return nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
+        if self.size == 1:
+            return model
+        for x in model.parameters():  # DDP warns of a channels-last stride even on an axis of length 1
+            x.register_hook(lambda grad: grad.flatten().view(grad.shape))
+        return nn.parallel.DistributedDataParallel(model)
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Gives every process the first one's values. Only the first needs the run's folder."""
