@@ -98,6 +98,7 @@ def train(
     ema: Annotated[float, recipe("Publish a moving average of the weights, with this decay.")] = Recipe.ema,
     vary_exposure: Annotated[float, recipe("The share of inputs that are partly lit.")] = Recipe.vary_exposure,
     whole_scenes: Annotated[float, recipe("The share of crops that are a shrunken scene.")] = Recipe.whole_scenes,
+    smooth_scenes: Annotated[float, recipe("The share of crops blurred to a gradient.")] = Recipe.smooth_scenes,
     shuffle_prompts: Annotated[float, recipe("The share of shuffled token grids.")] = Recipe.shuffle_prompts,
     holdout: Annotated[float, recipe("The share of scenes kept for validation.")] = Recipe.holdout,
     seed: Annotated[int, recipe("Fixes the first weights and every sample.")] = Recipe.seed,

@@ -16,7 +16,15 @@ from .state import State
 
 FORMAT_VERSION = 2
 # As format 1 trained.
-ADDED_IN_2 = {"edges": 0, "edge_scales": 1, "gt_mean": 0, "muon": False, "patch_lr": 1, "shuffle_prompts": 0}
+ADDED_IN_2 = {
+    "edges": 0,
+    "edge_scales": 1,
+    "gt_mean": 0,
+    "muon": False,
+    "patch_lr": 1,
+    "smooth_scenes": 0,
+    "shuffle_prompts": 0,
+}
 SETTINGS, STATE = "run.json", "state.safetensors"
 
 

@@ -24,6 +24,11 @@ def crop(pair: Sequence[Pixels], side: int, whole: bool, rng: np.random.Generato
     return np.stack([x[np.ix_(kept, kept)] for x in squares] if whole else squares)
 
 
+def smoothed(pair: Tensor) -> Tensor:
+    """Gradients between the mean colours of the four quarters. Paired sets have no even surface without noise."""
+    return F.interpolate(F.adaptive_avg_pool2d(pair, 2), pair.shape[2:], mode="bilinear", align_corners=True)
+
+
 def vary_exposure(low: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Lights all of the input, or random regions of it, up to as well as the target.
 
@@ -50,7 +55,8 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         rng = np.random.default_rng([recipe.seed, SAMPLE, number])
         pair = crop(self.pairs[order[place]].read(), recipe.crop, rng.random() < recipe.whole_scenes, rng)
         pair = np.rot90(pair[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
-        low, target = torch.from_numpy(pair.transpose(0, 3, 1, 2).copy())
+        both = torch.from_numpy(pair.transpose(0, 3, 1, 2).copy())
+        low, target = smoothed(both) if recipe.smooth_scenes and rng.random() < recipe.smooth_scenes else both
         return vary_exposure(low, target, rng) if rng.random() < recipe.vary_exposure else (low, target)
 
 

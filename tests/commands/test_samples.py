@@ -72,3 +72,10 @@ def test_a_scene_is_held_out_at_all_its_exposures(tmp_path):
     training, validation, _ = scenes.prepare(pairs.find(tmp_path, "train"), Recipe(crop=16, holdout=0.2))
     assert (len(training), len(validation)) == (24, 6)
     assert not {pair.name[1] for pair in training} & {pair.name[1] for pair in validation}
+
+
+def test_a_smooth_scene_is_a_gradient_with_the_pairs_own_exposures(lol):
+    plain, smooth = (samples.Samples(pairs.find(lol, "train"), Recipe(crop=32, smooth_scenes=x))[0] for x in (0, 1))
+    for before, after in zip(plain, smooth, strict=True):
+        torch.testing.assert_close(after.mean((1, 2)), before.mean((1, 2)))
+        assert all(after.diff(2, axis).abs().max() < 1e-6 < after.diff(1, axis).abs().max() for axis in (1, 2))

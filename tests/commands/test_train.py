@@ -21,6 +21,7 @@ TINY = ["--width=8", "--crop=32", "--batch=2", "--lpips=0", "--no-bf16", "--devi
 SHALLOW = [*TINY, "--no-dppb", "--no-denoise"]
 EVERY_OPTION = ["--ema=0.9", "--warmup=2", "--clip=0.5", "--ssim=0.2", "--vary-exposure=0.5", "--whole-scenes=0.5"]
 EVERY_OPTION += ["--edges=0.5", "--gt-mean=0.5", "--muon", "--patch-lr=0.1", "--edge-scales=2", "--shuffle-prompts=0.5"]
+EVERY_OPTION += ["--smooth-scenes=0.5"]
 
 
 def state(run):
@@ -208,7 +209,7 @@ def test_format_2_keeps_its_names(lol, tmp_path, command):
     """Never edit these: a later format needs a migration from them."""
     command("train", lol, *SHALLOW, *EVERY_OPTION, "--steps=1", "-o", run := tmp_path / "run")
     added = {"format_version": 2, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1}
-    added |= {"edge_scales": 2, "shuffle_prompts": 0.5}
+    added |= {"edge_scales": 2, "shuffle_prompts": 0.5, "smooth_scenes": 0.5}
     assert json.loads((run / "run.json").read_text()).items() >= added.items()
     stored = state(run)
     assert stored["muon.fusion.conv1.weight.momentum_buffer"].shape == (16, 216)
