@@ -30,12 +30,14 @@ def test_a_wheel_from_the_sdist_works_outside_the_checkout(tmp_path):
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=tmp_path / "source")
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"pixie_fast"}
+        assert {"pixie_fast/sample.jpg", "pixie_fast/weights/model.safetensors"} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     script = f"""
 import torch, pixie_fast
 x = torch.rand(1, 8, 2, 2, device="{DEVICE}")
 with pixie_fast.backend("triton"):
     torch.testing.assert_close(pixie_fast.ops.gated_residual(x, x, x), x + x * x)
+assert pixie_fast.enhance and pixie_fast.PixIE.from_pretrained(encoder=None).config.width == 32
 print(pixie_fast.kernels.__file__)
 """
     printed = python(
