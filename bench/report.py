@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from pixie_fast.files import staged
+
 from .plan import COMPILED, EAGER, OURS, VARIANTS
 
 Row = dict[str, Any]
@@ -38,9 +40,8 @@ def add_ratios(results: dict[str, Any]) -> None:
 
 def save(results: dict[str, Any], path: Path) -> None:
     add_ratios(results)
-    staging = path.with_suffix(".part")
-    staging.write_text(json.dumps(results, indent=1) + "\n")
-    staging.replace(path)
+    with staged(path) as staging:
+        staging.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def table(title: str, columns: dict[str, str], rows: list[Row]) -> Table:

@@ -105,21 +105,25 @@ def main(
                 for part in ("totals", "kernels"):
                     results[part] += counted.get(part, [])
                 report.save(results, out)
-        for compiled in (False, True):  # the sweep comes between: compiled baselines would use up any limit
-            if tune and compiled:
-                for row in sweep_blocks(worker, cases, sizes[0] if sizes else (1, 1088, 1920), settings):
-                    log.print(f"sweeping {row['block']}: {row['status']}")
-                    results["tuning"].append(row)
-                    report.save(results, out)
-            for index, (workload, name) in enumerate(jobs):
-                if (name in plan.COMPILED) != compiled:
-                    continue
+
+        def time_jobs(indices: range) -> None:
+            for index in indices:
+                workload, name = jobs[index]
                 if not gpu and name != plan.OURS and index and jobs[index - 1][1] == plan.OURS:
                     worker.close()  # the baselines get a heap that the portable path has not shaped
                 row = {"workload": str(workload), "variant": name, **worker.run(measure, workload, name, settings)}
                 log.print(f"{index + 1}/{len(jobs)} {workload}, {name}: {row['status']}")
                 results["timings"].append(row)
                 report.save(results, out)
+
+        uncompiled = sum(name not in plan.COMPILED for _, name in jobs)  # the schedule has these first
+        time_jobs(range(uncompiled))
+        if tune:  # before the compiled baselines, which would use up any limit
+            for row in sweep_blocks(worker, cases, sizes[0] if sizes else (1, 1088, 1920), settings):
+                log.print(f"sweeping {row['block']}: {row['status']}")
+                results["tuning"].append(row)
+                report.save(results, out)
+        time_jobs(range(uncompiled, len(jobs)))
 
     report.show(results, console)
     if any(row["status"] == "ok" for row in results["timings"]):

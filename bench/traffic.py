@@ -26,7 +26,6 @@ from pixie_fast.ops import dispatch
 from .cases import Case
 from .parity import Mode
 
-FAMILIES = {"sm_90": "hopper", "gfx": "amd"}
 aten = torch.ops.aten
 NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view}
 
@@ -119,10 +118,11 @@ def as_cudnn(func: Any, args: Any, out: Any) -> Any:
 def recording(target: str = "sm_90", strict: bool = False, recorder: Recorder | None = None) -> Iterator[list[Launch]]:
     """Every op takes the Triton backend, with the launch settings of `target`, but nothing runs."""
     recorder = recorder or Recorder(strict)
+    family = "amd" if target.startswith("gfx") else "hopper" if target == "sm_90" else "nvidia"
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
         mock.patch.object(dispatch, "device_gap", lambda device: None),
-        mock.patch.object(launch, "family", lambda device: FAMILIES.get(target, FAMILIES.get(target[:3], "nvidia"))),
+        mock.patch.object(launch, "family", lambda device: family),
         pixie_fast.backend("triton"),
         recorder,
     ):

@@ -143,7 +143,8 @@ def read(path: Path) -> Pixels:
     """The upright picture, whatever its format, depth and colour mode. Alpha is left out."""
     pixels = load(path).pixels
     rgb = np.broadcast_to(pixels[..., : colours(pixels.shape[2])], (*pixels.shape[:2], 3))
-    return (rgb.astype(np.float32, order="C") / np.float32(full_scale(pixels.dtype))).clip(0, 1)
+    rgb = np.divide(rgb, np.float32(full_scale(pixels.dtype)), dtype=np.float32, order="C")
+    return rgb.clip(0, 1) if pixels.dtype.kind == "f" else rgb
 
 
 def save(path: Path, photo: Photo, format: str) -> None:

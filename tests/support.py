@@ -30,11 +30,16 @@ def small(op, batch=1):
     return cases.CASES[op](batch, *SMALL[op]).to(DEVICE)
 
 
-def python(*arguments, cwd=ROOT, **environment):
-    """Runs Python outside the interpreter of this process, and returns what it printed."""
+def run_python(*arguments, cwd=ROOT, **environment):
+    """Runs Python outside the interpreter of this process."""
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=inherited | environment, capture_output=True, text=True)
+    return subprocess.run(command, cwd=cwd, env=inherited | environment, capture_output=True, text=True)
+
+
+def python(*arguments, **options):
+    """What it printed. It must succeed."""
+    done = run_python(*arguments, **options)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from .. import images
+from .. import glue, images
 from ..images import Photo
 from .engine import Engine, check_values, padded_pixels
 from .plan import Job
@@ -30,8 +30,8 @@ class Work(NamedTuple):
 
 
 def batch_pixels(device: torch.device) -> int:
-    """On an accelerator, enough work to hide the time that Python takes to launch it."""
-    return 0 if device.type == "cpu" else 4_000_000
+    """On an accelerator, enough work to hide the time that Python takes to launch it, short of tiling."""
+    return 0 if device.type == "cpu" else glue.LARGE
 
 
 def ahead(pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], lead: int) -> Iterator[Result]:

@@ -2,8 +2,6 @@
 
 import os
 import struct
-import subprocess
-import sys
 import zlib
 
 import numpy as np
@@ -17,7 +15,7 @@ import pixie_fast
 from pixie_fast import images
 from pixie_fast.enhancing import pipeline, plan
 
-from ..support import ROOT, python
+from ..support import python, run_python
 from .conftest import TORCHRUN, picture, write
 
 
@@ -234,11 +232,6 @@ def test_a_checkpoint_that_cannot_enhance(enhance, tmp_path):
     pixie_fast.PixIE(width=8, encoder=None).save_pretrained(tmp_path / "blind")
     for weights, message in {"blind": "encoder=None", "missing": "not a folder", ".": "not a PixIE checkpoint"}.items():
         assert message in enhance("--sample", "-o", "out", "--weights", weights, fails=True)
-
-
-def run_python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
 @pytest.mark.slow
