@@ -100,6 +100,8 @@ def train(
     whole_scenes: Annotated[float, recipe("The share of crops that are a shrunken scene.")] = Recipe.whole_scenes,
     smooth_scenes: Annotated[float, recipe("The share of crops blurred to a gradient.")] = Recipe.smooth_scenes,
     shuffle_prompts: Annotated[float, recipe("The share of shuffled token grids.")] = Recipe.shuffle_prompts,
+    skies: Annotated[float, recipe("The share of crops with a bright area painted in.")] = Recipe.skies,
+    tints: Annotated[float, recipe("The share of crops under a coloured light.")] = Recipe.tints,
     holdout: Annotated[float, recipe("The share of scenes kept for validation.")] = Recipe.holdout,
     seed: Annotated[int, recipe("Fixes the first weights and every sample.")] = Recipe.seed,
     init: Annotated[str | None, model("Start from this checkpoint's weights and options.")] = None,

@@ -14,8 +14,8 @@ from ..files import is_hidden, staged
 from .recipe import flag
 from .state import State
 
-FORMAT_VERSION = 2
-# As format 1 trained.
+FORMAT_VERSION = 3
+# The options that earlier formats lack, at the values with which those trained.
 ADDED_IN_2 = {
     "edges": 0,
     "edge_scales": 1,
@@ -25,6 +25,7 @@ ADDED_IN_2 = {
     "smooth_scenes": 0,
     "shuffle_prompts": 0,
 }
+ADDED_IN_3 = {"skies": 0, "tints": 0}
 SETTINGS, STATE = "run.json", "state.safetensors"
 
 
@@ -40,7 +41,7 @@ def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
         raise FileExistsError(f"Another process is training in {folder}") from error
     with lock:
         if (folder / SETTINGS).exists():
-            check_same(folder, ADDED_IN_2 | read_json(folder / SETTINGS, FORMAT_VERSION), settings)
+            check_same(folder, ADDED_IN_2 | ADDED_IN_3 | read_json(folder / SETTINGS, FORMAT_VERSION), settings)
         else:
             with staged(folder / SETTINGS) as path:
                 write_json(path, FORMAT_VERSION, settings)

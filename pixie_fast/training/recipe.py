@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 EDGE_STEP = 4  # from one scale of edges to the next
+SHARES = ("gt_mean", "vary_exposure", "whole_scenes", "smooth_scenes", "shuffle_prompts", "skies", "tints")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Recipe:
     whole_scenes: float = 0.0
     smooth_scenes: float = 0.0
     shuffle_prompts: float = 0.0
+    skies: float = 0.0
+    tints: float = 0.0
     holdout: float = 0.03
     seed: int = 0
 
@@ -37,7 +40,7 @@ class Recipe:
         for name, value in vars(self).items():
             if not least.get(name, 0) <= value < math.inf:
                 raise ValueError(f"{flag(name)} must be at least {least.get(name, 0)}, got {value}")
-            if value > 1 and name in ("gt_mean", "vary_exposure", "whole_scenes", "smooth_scenes", "shuffle_prompts"):
+            if value > 1 and name in SHARES:
                 raise ValueError(f"{flag(name)} must be at most 1, got {value}")
             if value >= 1 and name in ("ema", "holdout"):
                 raise ValueError(f"{flag(name)} must be below 1, got {value}")

@@ -29,14 +29,39 @@ def smoothed(pair: Tensor) -> Tensor:
     return F.interpolate(F.adaptive_avg_pool2d(pair, 2), pair.shape[2:], mode="bilinear", align_corners=True)
 
 
+def clouds(most_cells: int, shape: Sequence[int], rng: np.random.Generator) -> Tensor:
+    """`[1, *shape]` of smooth noise, with a standard deviation near 1."""
+    cells = rng.integers(1, most_cells + 1)
+    noise = torch.from_numpy(rng.standard_normal((1, 1, cells, cells), dtype=np.float32))
+    return F.interpolate(noise, tuple(shape), mode="bicubic")[0]
+
+
+def colour(least: float, rng: np.random.Generator) -> Tensor:
+    """`[3, 1, 1]`, whose largest channel is 1."""
+    channels = torch.from_numpy(rng.uniform(least, 1, (3, 1, 1))).float()
+    return channels / channels.max()
+
+
+def tinted(pair: Tensor, rng: np.random.Generator) -> Tensor:
+    """The same scene under a coloured lamp. Paired sets are white-balanced, so a model learns to distrust colour."""
+    return pair * colour(0.3, rng)
+
+
+def with_sky(pair: Tensor, rng: np.random.Generator) -> Tensor:
+    """Paints the same bright, even area over one side of both pictures: what is lit already must stay as it is."""
+    shape = pair.shape[2:]
+    sky = (rng.uniform(0.5, 1) * colour(0.5, rng) * (1 + rng.uniform(0, 0.1) * clouds(6, shape, rng))).clamp(0, 1)
+    horizon = rng.uniform(0.15, 0.6) + rng.uniform(0, 0.15) * clouds(8, shape, rng)
+    above = torch.linspace(0, 1, shape[0])[:, None] < horizon
+    return torch.where(above.rot90(int(rng.integers(4)), (1, 2)), sky, pair)
+
+
 def vary_exposure(low: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """Lights all of the input, or random regions of it, up to as well as the target.
 
     Paired sets are dark all over, so a model that has seen nothing else blows out whatever is already bright.
     """
-    cells = rng.integers(1, 5)
-    noise = torch.from_numpy(rng.standard_normal((1, 1, cells, cells), dtype=np.float32))
-    regions = F.interpolate(noise, low.shape[1:], mode="bicubic")[0]
+    regions = clouds(4, low.shape[1:], rng)
     grey = F.avg_pool2d(target.mean(0, keepdim=True), 5, 1, 2, count_include_pad=False)
     bright = (grey - grey.mean()) / (grey.std() + 0.02)  # skies and lamps are the bright parts of their targets too
     light = torch.sigmoid(rng.uniform(1, 6) * (regions + rng.uniform(0, 2) * bright))
@@ -56,7 +81,12 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         pair = crop(self.pairs[order[place]].read(), recipe.crop, rng.random() < recipe.whole_scenes, rng)
         pair = np.rot90(pair[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
         both = torch.from_numpy(pair.transpose(0, 3, 1, 2).copy())
-        low, target = smoothed(both) if recipe.smooth_scenes and rng.random() < recipe.smooth_scenes else both
+        if recipe.smooth_scenes and rng.random() < recipe.smooth_scenes:  # a share of 0 draws no number
+            both = smoothed(both)
+        for share, change in ((recipe.tints, tinted), (recipe.skies, with_sky)):
+            if share and rng.random() < share:
+                both = change(both, rng)
+        low, target = both
         return vary_exposure(low, target, rng) if rng.random() < recipe.vary_exposure else (low, target)
 
 

@@ -79,3 +79,22 @@ def test_a_smooth_scene_is_a_gradient_with_the_pairs_own_exposures(lol):
     for before, after in zip(plain, smooth, strict=True):
         torch.testing.assert_close(after.mean((1, 2)), before.mean((1, 2)))
         assert all(after.diff(2, axis).abs().max() < 1e-6 < after.diff(1, axis).abs().max() for axis in (1, 2))
+
+
+def with_and_without(lol, option):
+    plain, changed = (samples.Samples(pairs.find(lol, "train"), Recipe(crop=32, **{option: x})) for x in (0, 1))
+    return [(torch.stack(plain[number]), torch.stack(changed[number])) for number in range(8)]
+
+
+def test_a_sky_is_bright_and_the_same_on_both_sides(lol):
+    for before, (low, target) in with_and_without(lol, "skies"):
+        sky = (low != before[0]).any(0)
+        assert 0 < sky.float().mean() < 1 and torch.equal(target[:, ~sky], before[1][:, ~sky])
+        assert torch.equal(low[:, sky], target[:, sky]) and 0.35 < low[:, sky].amax(0).min() <= low.max() <= 1
+
+
+def test_a_tint_dims_two_channels_alike_on_both_sides(lol):
+    for before, after in with_and_without(lol, "tints"):
+        gains = after.sum((0, 2, 3)) / before.sum((0, 2, 3))
+        torch.testing.assert_close(after, before * gains[:, None, None])
+        assert gains.max() == 1 and 0.3 <= gains.min() < 1

@@ -22,6 +22,7 @@ SHALLOW = [*TINY, "--no-dppb", "--no-denoise"]
 EVERY_OPTION = ["--ema=0.9", "--warmup=2", "--clip=0.5", "--ssim=0.2", "--vary-exposure=0.5", "--whole-scenes=0.5"]
 EVERY_OPTION += ["--edges=0.5", "--gt-mean=0.5", "--muon", "--patch-lr=0.1", "--edge-scales=2", "--shuffle-prompts=0.5"]
 EVERY_OPTION += ["--smooth-scenes=0.5"]
+ADDED_IN_3 = ["--skies=0.5", "--tints=0.25"]
 
 
 def state(run):
@@ -64,7 +65,7 @@ def test_every_model_option_reaches_the_model(lol, tmp_path, command):
 
 
 def test_stretches_give_the_weights_of_one_run(lol, tmp_path, command):
-    common = ["train", lol, *TINY, "--no-prompted", *EVERY_OPTION, "--steps=5", "-o"]
+    common = ["train", lol, *TINY, "--no-prompted", *EVERY_OPTION, *ADDED_IN_3, "--steps=5", "-o"]
     command(*common, tmp_path / "whole")
     assert "At step 2 of 5" in command(*common, tmp_path / "parts", "--until=2")
     moved = lol.rename(tmp_path / "moved")
@@ -205,11 +206,22 @@ def test_a_run_in_format_1_resumes_whole(tmp_path, command):
     torch.testing.assert_close(kept, 7 / 17 * (stored["ema.stem.weight"] - after["model.stem.weight"]))
 
 
-def test_format_2_keeps_its_names(lol, tmp_path, command):
+def test_a_run_in_format_2_resumes_whole(lol, tmp_path, command):
+    common = ["train", lol, *SHALLOW, *EVERY_OPTION, "--steps=2", "-o"]
+    command(*common, unbroken := tmp_path / "unbroken")
+    command(*common, run := tmp_path / "run", "--until=1")
+    settings = json.loads((run / "run.json").read_text()) | {"format_version": 2}
+    del settings["skies"], settings["tints"]
+    (run / "run.json").write_text(json.dumps(settings))
+    assert "from step 1" in command(*common, run)
+    assert all(torch.equal(x, state(unbroken)[name]) for name, x in state(run).items() if name != "best_psnr")
+
+
+def test_formats_2_and_3_keep_their_names(lol, tmp_path, command):
     """Never edit these: a later format needs a migration from them."""
-    command("train", lol, *SHALLOW, *EVERY_OPTION, "--steps=1", "-o", run := tmp_path / "run")
-    added = {"format_version": 2, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1}
-    added |= {"edge_scales": 2, "shuffle_prompts": 0.5, "smooth_scenes": 0.5}
+    command("train", lol, *SHALLOW, *EVERY_OPTION, *ADDED_IN_3, "--steps=1", "-o", run := tmp_path / "run")
+    added = {"format_version": 3, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1}
+    added |= {"edge_scales": 2, "shuffle_prompts": 0.5, "smooth_scenes": 0.5, "skies": 0.5, "tints": 0.25}
     assert json.loads((run / "run.json").read_text()).items() >= added.items()
     stored = state(run)
     assert stored["muon.fusion.conv1.weight.momentum_buffer"].shape == (16, 216)
