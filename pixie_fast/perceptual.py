@@ -1,27 +1,68 @@
 """LPIPS with the VGG backbone, for the loss and as a metric."""
 
+from collections.abc import Iterable
+from importlib import resources
+
+import torch
+import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
 from torch import Tensor, nn
 
-BACKBONE = "vgg16.tv_in1k"
+from .portable.layers import as_pixels, channels_last
+from .precision import widen
+from .sweep import sweep
+from .tiles import Cut, Tile, cover, whole
+
+BACKBONE = "timm/vgg16.tv_in1k"
 SMALLEST_SIDE = 16  # VGG halves a picture four times
+NORM_EPS = 1e-8
+
+
+def backbone_weights() -> dict[str, Tensor]:
+    """torchvision's VGG, without the classifier that is nine tenths of its file."""
+    try:
+        path = hf_hub_download(BACKBONE, "model.safetensors")
+    except OSError as error:
+        raise OSError(f"LPIPS needs {BACKBONE} from the Hugging Face Hub, which failed: {error}") from error
+    with safe_open(path, "pt") as file:
+        return {key: file.get_tensor(key) for key in file.keys() if key.startswith("features.")}  # noqa: SIM118
+
+
+def distance(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+    """`[B]`, for one stage's features. torchmetrics' own form writes ten maps, and takes longer than VGG on a CPU."""
+    channels = a.shape[1]
+
+    def step(tile: Tile, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+        a, b = (F.rms_norm(widen(as_pixels(x)), [channels], eps=NORM_EPS / channels) for x in (a, b))
+        return (a - b).square().sum((1, 2)) @ weight
+
+    tiles = cover(a) if a.is_cpu else [whole(a)]
+    return sweep(step, tiles, [(a, Cut(1)), (b, Cut(1))], [weight.flatten()], Cut()) / a.shape[1:].numel()
 
 
 class LPIPS(nn.Module):
-    """torchmetrics' network and linear weights, on torchvision's VGG weights as the Hugging Face Hub serves them."""
+    """torchmetrics' network and linear weights. Pictures are `[B, 3, H, W]` in [0, 1], and distances `[B]`."""
 
     def __init__(self) -> None:
         super().__init__()
-        import timm
         from torchmetrics.functional.image.lpips import _LPIPS  # the public class downloads from another host
 
-        try:
-            backbone = timm.create_model(BACKBONE, pretrained=True).features.state_dict()
-        except OSError as error:
-            raise OSError(f"LPIPS needs timm/{BACKBONE} from the Hugging Face Hub, which failed: {error}") from error
-        self.distance = _LPIPS(net="vgg", pnet_rand=True)
-        stages = self.distance.net
-        stages.load_state_dict({key: backbone[key.partition(".")[2]] for key in stages.state_dict()})
+        with torch.device("meta"):  # random weights for VGG's classifier take seconds
+            self.layers = _LPIPS(net="vgg", pnet_rand=True, pretrained=False)
+        backbone, stages = backbone_weights(), self.layers.net
+        weights = {key: backbone[f"features.{key.partition('.')[2]}"] for key in stages.state_dict()}
+        stages.load_state_dict(weights, assign=True)
+        with (resources.files("torchmetrics.functional.image") / "lpips_models/vgg.pth").open("rb") as file:
+            self.layers.load_state_dict(torch.load(file, "cpu", weights_only=True), strict=False, assign=True)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def features(self, x: Tensor) -> Iterable[Tensor]:
+        return self.layers.net(self.layers.scaling_layer(2 * channels_last(x) - 1))
+
+    def between(self, features: Iterable[Tensor], others: Iterable[Tensor]) -> Tensor:
+        stages = zip(features, others, self.layers.lins.parameters(), strict=True)  # type: ignore[attr-defined]
+        return torch.stack([distance(*stage) for stage in stages]).sum(0)
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
-        """`[B]`, for pictures `[B, 3, H, W]` in [0, 1]."""
-        return self.distance(x, target, normalize=True).flatten().float()
+        return self.between(self.features(x), self.features(target))

@@ -54,12 +54,12 @@ class FullReference:
     def __call__(self, output: Pixels, target: Pixels) -> Scores:
         output, target = to_8_bits(output), to_8_bits(target)
         scores: Scores = {}
+        wanted = () if self.lpips is None else self.lpips.features(as_batch(target, self.device))
         for prefix, x in (("", output), ("gt_mean_", gt_mean(output, target))):
             scores |= {f"{prefix}psnr": psnr(x, target), f"{prefix}ssim": ssim(x, target)}
             if self.lpips is not None:
-                scores[f"{prefix}lpips_vgg"] = self.lpips(
-                    as_batch(x, self.device), as_batch(target, self.device)
-                ).item()
+                distance = self.lpips.between(self.lpips.features(as_batch(x, self.device)), wanted)
+                scores[f"{prefix}lpips_vgg"] = distance.item()
         return scores
 
 

@@ -38,8 +38,7 @@ class Loss(nn.Module):
         if self.recipe.edges:  # L1 cannot see a ripple on a surface that is too dark or too bright all over
             terms["edges"] = edges(output - target, self.recipe.edge_scales)
         if self.lpips is not None:
-            pictures = (x.contiguous(memory_format=torch.channels_last) for x in (output, target))
-            terms["lpips"] = self.lpips(*pictures).mean()
+            terms["lpips"] = self.lpips(output, target).mean()
         if self.recipe.ssim:
             with torch.autocast(output.device.type, enabled=False):  # its variances are differences of means
                 terms["ssim"] = 1 - torch.as_tensor(structural_similarity_index_measure(output, target, data_range=1.0))

@@ -63,6 +63,18 @@ def weights(tmp_path_factory):
 
 
 @pytest.fixture
+def random_vgg(monkeypatch):
+    """LPIPS is built without its download, on these weights."""
+    from torchvision.models import vgg
+
+    weights = vgg.make_layers(vgg.cfgs["D"]).state_dict(prefix="features.")
+    for x in weights.values():
+        x.normal_(0, (2 / x[0].numel()) ** 0.5 if x.ndim > 1 else 0.1)
+    monkeypatch.setattr("pixie_fast.perceptual.backbone_weights", lambda: weights)
+    return weights
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `pixie-fast` in this process. Returns what it printed, or with `fails` its message."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)  # which training turns off

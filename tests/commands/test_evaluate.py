@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 from scipy.ndimage import gaussian_filter
+from torchmetrics.functional.image.lpips import _LPIPS
 
 import pixie_fast
+from pixie_fast import tiles
 from pixie_fast.evaluation import metrics
 from pixie_fast.perceptual import LPIPS
 
@@ -94,14 +96,19 @@ def test_no_targets(lol, command, scores, monkeypatch):
     assert scores(dark, "--outputs", lit)[1]["images"]["6"] == pytest.approx(want)
 
 
-def test_lpips_runs_the_hubs_backbone(random_encoders):
-    import timm
+def test_lpips_and_its_gradient_are_torchmetrics(random_vgg, monkeypatch):
+    monkeypatch.setattr(tiles, "CPU_BYTES", 1 << 16)
+    library = _LPIPS(net="vgg", pnet_rand=True)
+    for index, layer in enumerate(layer for stage in library.net.children() for layer in stage):
+        layer.load_state_dict({name: random_vgg[f"features.{index}.{name}"] for name in layer.state_dict()})
+    x, target = torch.rand(2, 3, 37, 50, requires_grad=True), torch.rand(2, 3, 37, 50)
+    ours, theirs = LPIPS()(x, target), library(x, target, normalize=True).flatten()
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+    found, expected = (torch.autograd.grad(distance.sum(), x)[0] for distance in (ours, theirs))
+    assert (found - expected).norm() < 1e-2 * expected.norm()  # rounding can flip a ReLU or a pooling's choice
 
-    torch.manual_seed(1)
-    lpips = LPIPS()
-    torch.manual_seed(1)
-    features = timm.create_model("vgg16.tv_in1k", pretrained=False).features[:30]
-    x = torch.rand(2, 3, 32, 32)
-    torch.testing.assert_close(lpips.distance.net(x)[-1], features(x))
-    distances = lpips(x, x[:1].expand_as(x))
-    assert distances[0] < 1e-9 < distances[1]
+
+def test_both_lpips_scores_are_against_the_target(random_vgg):
+    target = picture(0).astype(np.float32) // 2 * 2 / 255
+    scores = metrics.FullReference(torch.device("cpu"), lpips=True)(target / 2, target)
+    assert scores["gt_mean_lpips_vgg"] < 1e-6 < 1e-4 < scores["lpips_vgg"]

@@ -46,7 +46,7 @@ def test_a_run_learns_and_leaves_curves_pictures_and_weights(lol, tmp_path, comm
 
 
 @pytest.mark.slow
-def test_the_papers_loss_with_an_encoder_in_bf16(lol, tmp_path, command, random_encoders):
+def test_the_papers_loss_with_an_encoder_in_bf16(lol, tmp_path, command, random_encoders, random_vgg):
     options = ["--width=8", "--crop=32", "--batch=1", "--steps=2", "--bf16", "--shuffle-prompts=1"]
     command("train", lol, "-o", tmp_path / "run", *options)
     logs = EventAccumulator(str(tmp_path / "run/logs")).Reload()
