@@ -4,7 +4,7 @@ import functools
 import gc
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from .parity import MODES, check
 from .plan import COMPILED, OURS, Workload
 
 PARITY_SIZE = (2, 64, 128)  # the float64 reference does not fit at the timed sizes
+LAYOUTS = {"nchw": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Settings:
     graphs: bool
     duration: float  # seconds of samples for each measurement
     threads: int | None = None  # on a CPU; None leaves torch's choice
+    layout: str | None = None  # of our inputs; None is channels-last maps and a planar image
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -42,6 +44,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "hardware": hardware,
         "backend": "triton" if settings.device.type == "cuda" else "portable path",
         "mode": settings.mode,
+        "layout": settings.layout,
         "cuda_graphs": settings.graphs,
         "copy_gb_per_s": timing.copy_bandwidth(settings.device) / 1e9,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
@@ -89,10 +92,11 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
 
 def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
     case, mode, device = build(workload.case, workload.size, settings), MODES[settings.mode], settings.device
-    if variant != OURS:  # which takes the case as it comes: channels-last maps, a planar image, and default weights
-        case = case.to(
-            memory_format=torch.contiguous_format if variant in ("eager", "compile-nchw") else torch.channels_last
-        )
+    if variant != OURS:
+        case = case.to(memory_format=LAYOUTS["nchw" if variant in ("eager", "compile-nchw") else "channels-last"])
+    elif settings.layout is not None:  # the weights stay as they are built
+        inputs_in_layout = {name: x.clone(memory_format=LAYOUTS[settings.layout]) for name, x in case.inputs.items()}
+        case = replace(case, inputs=inputs_in_layout)
     module: Any = case.fast() if variant == OURS else case.reference
     inputs = [x.detach().requires_grad_(workload.backward and not case.whole_model) for x in case.inputs.values()]
     leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]

@@ -63,7 +63,8 @@ def table(title: str, columns: dict[str, str], rows: list[Row]) -> Table:
 
 def headline(machine: Row) -> str:
     graphs = ", CUDA graphs" * machine["cuda_graphs"]
-    return f"{machine['hardware']}, {machine['backend']}, {machine['mode']}{graphs}"
+    layout = f", {machine['layout']} inputs" if machine["layout"] else ""
+    return f"{machine['hardware']}, {machine['backend']}, {machine['mode']}{layout}{graphs}"
 
 
 def show(results: dict[str, Any], console: Console) -> None:

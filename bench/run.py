@@ -21,7 +21,7 @@ from rich.console import Console
 
 from bench import plan, report
 from bench.cases import CASES
-from bench.measure import Settings, describe, measure
+from bench.measure import LAYOUTS, Settings, describe, measure
 from bench.parity import MODES
 from bench.worker import Worker
 from pixie_fast.ops.dispatch import HAS_TRITON
@@ -62,6 +62,7 @@ def main(
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: all cores.")] = None,
     seconds: Annotated[float | None, typer.Option(min=0, help="Time to sample each row for. Default: 1.")] = None,
     mode: Annotated[str | None, typer.Option(help=f"{', '.join(MODES)}. Default: bf16 on a GPU, else fp32.")] = None,
+    layout: Annotated[str | None, typer.Option(help=f"Of our inputs: {', '.join(LAYOUTS)}.")] = None,
     graphs: Annotated[bool, typer.Option(help="On a GPU, replay every variant as a CUDA graph.")] = True,
     timings: Annotated[bool, typer.Option(help="Take the timings.")] = True,
     counts: Annotated[bool | None, typer.Option(help="Count the kernels' costs. Default: if there is no GPU.")] = None,
@@ -74,10 +75,11 @@ def main(
     """Checks parity, then times pixie_fast beside eager PyTorch and torch.compile."""
     gpu, cases, variants = torch.cuda.is_available(), case or [], variant or []
     device, duration = torch.device("cuda" if gpu else "cpu"), seconds or (0.2 if quick else 1)
-    settings = Settings(device, mode or ("bf16" if gpu else "fp32"), gpu and graphs, duration, threads)
+    settings = Settings(device, mode or ("bf16" if gpu else "fp32"), gpu and graphs, duration, threads, layout)
     one_of("--case", cases, CASES)
     one_of("--variant", variants, plan.VARIANTS)
     one_of("--mode", [settings.mode], MODES)
+    one_of("--layout", [layout] if layout else [], LAYOUTS)
     if tune and not gpu:
         raise typer.BadParameter("launch settings can be timed only on a GPU", param_hint="--tune")
     passes = [False, True] if backward is None else [backward]

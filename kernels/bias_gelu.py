@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .activations import gelu
-from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums, splits
+from .launch import Grads, block, cdiv, kernel, launch, new_sums, splits
+from .layout import channels_last, new_map
 from .partial_sums import weight_grad
 from .tiles import load_tile, load_vector, store_tile
 

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from ..reference.functional import LAYER_NORM_EPS
 from .activations import centre, rms_normalise
-from .launch import block, cdiv, dense, kernel, launch, new_map, new_sums, precision, splits
+from .launch import block, cdiv, dense, kernel, launch, new_sums, precision, splits
+from .layout import new_map
 from .places import is_inside, moved, pixels
 from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_tile, widen
 

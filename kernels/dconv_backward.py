@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .activations import centre, rms_normalise, rms_normalise_grad
 from .dconv import EPS, Dconv, Norm, Source, unpadded
-from .launch import Grads, block, cdiv, kernel, launch, new_map, new_sums, splits
+from .launch import Grads, block, cdiv, kernel, launch, new_sums, splits
+from .layout import new_map
 from .partial_sums import weight_grad
 from .places import moved, pixels, program_place, stepped
 from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen

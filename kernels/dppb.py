@@ -20,7 +20,8 @@ from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights
 from .activations import rms_normalise
 from .ffn import ffn, ffn_arguments
 from .field import field, open_row, open_strip, strip_settings, tabulate
-from .launch import block, cdiv, channels_last, has_large_tiles, kernel, launch, new_map, new_sums, precision, splits
+from .launch import block, cdiv, has_large_tiles, kernel, launch, new_sums, precision, splits
+from .layout import channels_last, new_map
 from .scc import Compaction
 from .tiles import dot, load_pixels, load_tile, store_pixels, widen
 

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import block, cdiv, channels_last, dense, kernel, launch, new_map, precision
+from .launch import block, cdiv, dense, kernel, launch, precision
+from .layout import channels_last, new_map
 from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 
 

@@ -21,7 +21,8 @@ from .field import (
     program_band,
     widest_strip,
 )
-from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_map, new_sums
+from .launch import Grads, block, cdiv, kernel, launch, new_sums
+from .layout import channels_last, new_map
 from .partial_sums import weight_grad
 from .tiles import dot, load_pixels, load_tile, load_vector, store_tile
 

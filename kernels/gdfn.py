@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..reference.functional import GDFNWeights
 from .activations import gelu
-from .dconv import Dconv, Norm, dconv, dconv_pair, open_window, slide_window
+from .dconv import Dconv, Norm, dconv_pair, open_window, slide_window
 from .dconv_backward import dconv_backward
-from .launch import Grads, block, cdiv, channels_last, has_large_tiles, kernel, launch, new_map, new_sums
+from .launch import Grads, block, cdiv, has_large_tiles, kernel, launch, new_sums
+from .layout import channels_last, new_map
 from .partial_sums import weight_grad
 from .places import pixels, program_place, stepped
 from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
@@ -77,15 +78,15 @@ def gdfn_gate_bwd_kernel(
     """Back through the projection and the gate, for one block of hidden channels."""
     BLOCKS: tl.constexpr = (PADDED + BLOCK_H - 1) // BLOCK_H
     program, channel = tl.program_id(0) // BLOCKS, tl.arange(0, BLOCK_C)
-    within = tl.program_id(0) % BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)
+    first = tl.program_id(0) % BLOCKS * BLOCK_H
+    within = first + tl.arange(0, BLOCK_H)
     start = program_place(program, height, width, steps, BLOCK_P, TILE_W, False)
     weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
     d_weights = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     for step in range(steps):
         place = stepped(start, step, TILE_W, False)
         at = pixels(place)
-        a = dconv((hidden, taps), None, place, 0, within, GROUPS, PADDED, False, PRECISION)
-        b = dconv((hidden, taps), None, place, 1, within, GROUPS, PADDED, False, PRECISION)
+        a, b = dconv_pair((hidden, taps), None, place, 0, 1, first, BLOCK_H, GROUPS, PADDED, False, PRECISION)
         gate, slope = gelu(a, weights.dtype)
         d_out = load_pixels(grad, at, channel, CHANNELS).to(weights.dtype)
         d_weights = dot(tl.trans(d_out), (gate * b).to(weights.dtype), d_weights, PRECISION)

@@ -1,4 +1,4 @@
-"""The host side that all kernels share: definition, launch, layout and precision."""
+"""The host side that all kernels share: definition, launch and precision."""
 
 import functools
 import inspect
@@ -66,15 +66,6 @@ def precision(x: Tensor) -> str:
     """How fp32 dots run in an op on `x`: as cuDNN's convolutions do, and in a 16-bit op always on tensor cores."""
     allowed = x.dtype != torch.float32 or torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     return "tf32" if allowed and family(x.device) in ("hopper", "nvidia") else "ieee"
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
-
-
-def new_map(like: Tensor, *shape: int) -> Tensor:
-    """An uninitialised channels-last map, by default of the shape of `like`."""
-    return torch.empty(shape or like.shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 
 def dense(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..reference.functional import L2_NORM_EPS, MDTAWeights
 from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, slide_window
-from .launch import block, cdiv, channels_last, kernel, launch, new_map, new_sums
+from .launch import block, cdiv, kernel, launch, new_sums
+from .layout import channels_last, new_map
 from .partial_sums import sum_partials
 from .places import pixels, program_place, stepped
 from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen

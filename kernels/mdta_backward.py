@@ -9,7 +9,8 @@ from torch import Tensor
 from ..reference.functional import MDTAWeights
 from .dconv import Norm, dconv
 from .dconv_backward import dconv_backward
-from .launch import Grads, block, cdiv, channels_last, kernel, launch, new_sums
+from .launch import Grads, block, cdiv, kernel, launch, new_sums
+from .layout import channels_last
 from .mdta import EPS, head_columns, head_tile, qkv_dconv, summary_of
 from .partial_sums import sum_partials, weight_grad
 from .places import pixels, program_place, stepped

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .activations import rms_normalise, rms_normalise_grad
-from .launch import Grads, block, cdiv, channels_last, kernel, launch
+from .launch import Grads, block, cdiv, kernel, launch
+from .layout import channels_last
 
 TILE = 2048  # elements of each map in one program
 

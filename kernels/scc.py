@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import SCCWeights
-from .launch import Grads, block, cdiv, channels_last, dense, kernel, launch, new_map, new_sums, precision, splits
+from .launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, splits
+from .layout import channels_last, new_map
 from .mdta import attend, new_summary, qkv_dconv
 from .mdta_backward import mdta_backward
 from .partial_sums import add_partials, weight_grad

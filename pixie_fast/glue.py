@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import folds, ops, reference
+from .kernels.layout import as_map, as_pixels, channels_last
 from .ops.dispatch import wants_triton
-from .portable.layers import as_map, as_pixels, channels_last, gelu_, pointwise, prepared
+from .portable.layers import gelu_, pointwise, prepared
 from .precision import autocast
 from .reference.layers import weight_and_bias
 from .reference.model import SCALES, Fusion, Up, resize, shuffle

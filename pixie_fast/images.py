@@ -1,7 +1,6 @@
-"""Image files: their pixels, and what else they say."""
+"""Reads image files: their pixels, and what else they say."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,18 +12,15 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from . import files
-from .pixels import Pixels, colours, full_scale, inks_to_srgb, profile_space, upright
+from .pixels import Pixels, colours, describes, full_scale, inks_to_srgb, profile_space, upright
 
 FORMATS = {
     ".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".tif": "tiff", ".tiff": "tiff", ".bmp": "bmp", ".webp": "webp",
 }  # fmt: skip
 FORMAT_NAMES = "JPEG, PNG, TIFF, BMP or WebP"
-COMPRESSION = {"jpeg": "jpeg:95", "png": "zip:3", "tiff": "zip:3", "webp": "lossless:25", "bmp": "none"}
 DEPTHS = {"uint8": "uint8", "half": "float", "float": "float", "double": "float"}  # any other is read in 16 bits
 HARMLESS = re.compile("extraneous bytes before marker|Invalid SOS parameters")  # as webcams and some phones write
 MOST_PIXELS = 120_000_000
-# Attributes that describe how the input was stored, and would be wrong or harmful on the output.
-STORAGE = "(oiio(?!:ColorSpace|:Gamma)|tiff|jpeg|png|bmp|webp|ICCProfile):.*|planarconfig|Exif:Pixel[XY]Dimension"
 
 
 @dataclass(frozen=True)
@@ -114,11 +110,11 @@ def load(path: Path) -> Photo:
         spec, is_tiff = oiio.ImageSpec(file.spec()), file.format_name() == "tiff"
         pixels = decode(file, path)
         pixels = upright(as_stored(pixels, spec) if is_tiff else pixels, spec.get_int_attribute("Orientation", 1))
-        space = profile_space(np.asarray(spec.get("ICCProfile", ()), np.uint8).tobytes())
-        if space == b"CMYK" and pixels.shape[2] == 3:  # OpenImageIO has no colour management for inks
+        profile = np.asarray(spec.get("ICCProfile", ()), np.uint8).tobytes()
+        if profile_space(profile) == b"CMYK" and pixels.shape[2] == 3:  # OpenImageIO has no colour management for inks
             with path.open("rb") as stream, Image.open(stream) as inks:  # by name, Pillow misreads a TIFF on its side
                 pixels = np.array(inks_to_srgb(ImageOps.exif_transpose(inks))) if inks.mode == "CMYK" else pixels
-    if space != (b"RGB" if pixels.shape[2] >= 3 else b"GRAY"):
+    if not describes(profile, grey=pixels.shape[2] < 3):
         spec.erase_attribute("ICCProfile")
     return Photo(np.ascontiguousarray(pixels), spec)
 
@@ -145,49 +141,3 @@ def read(path: Path) -> Pixels:
     rgb = np.broadcast_to(pixels[..., : colours(pixels.shape[2])], (*pixels.shape[:2], 3))
     rgb = np.divide(rgb, np.float32(full_scale(pixels.dtype)), dtype=np.float32, order="C")
     return rgb.clip(0, 1) if pixels.dtype.kind == "f" else rgb
-
-
-def save(path: Path, photo: Photo, format: str) -> None:
-    """Writes the whole file or none."""
-    pixels = photo.pixels
-    if not is_text(path):
-        raise ValueError(f"{path} cannot be written: its path is not valid UTF-8")
-    if format == "jpeg" and pixels.shape[2] in (2, 4):
-        if (pixels[..., -1] != full_scale(pixels.dtype)).any():
-            raise ValueError(f"{path} cannot be written: a JPEG cannot hold transparency")
-        pixels = pixels[..., :-1]
-    if (format, pixels.shape[2]) in (("webp", 1), ("webp", 2), ("bmp", 2)):  # which they do not have
-        pixels = pixels[..., [0, 0, *range(pixels.shape[2])]]
-    spec = oiio.ImageSpec(pixels.shape[1], pixels.shape[0], pixels.shape[2], pixels.dtype.name.removesuffix("32"))
-    spec.extra_attribs = photo.metadata.extra_attribs
-    spec.erase_attribute(STORAGE)
-    if spec.nchannels == 2:
-        spec.channelnames, spec.alpha_channel = ("Y", "A"), 1
-    settings = {"oiio:UnassociatedAlpha": 1, "compression": COMPRESSION[format], "jpeg:subsampling": "4:4:4"}
-    if "Orientation" in spec:
-        settings["Orientation"] = 1
-    if "ICCProfile" in spec:  # or the file would also say that it is sRGB
-        settings["oiio:ColorSpace"] = "unknown"
-    for name, value in settings.items():
-        spec.attribute(name, value)
-    with files.staged(path) as staging:
-        try:
-            encode(staging, np.ascontiguousarray(pixels), spec, format)
-        except (OSError, ValueError) as error:
-            raise OSError(f"{path} cannot be written: {error}") from error
-
-
-def encode(path: Path, pixels: NDArray, spec: oiio.ImageSpec, format: str) -> None:
-    """On a full disk, some of OpenImageIO's writers end the process, and others report success."""
-    if shutil.disk_usage(path).free < (most := 1.1 * pixels.nbytes + 1e6):
-        raise OSError(f"the disk needs up to {most / 1e6:.0f} MB free")
-    file = oiio.ImageOutput.create(format)
-    assert file is not None
-    written = file.open(str(path), spec) and file.write_image(pixels)
-    if not (file.close() and written):
-        raise OSError(first_line(file.geterror()))
-    written_file = oiio.ImageInput.open(str(path))
-    whole = written_file is not None and written_file.read_image() is not None and not written_file.geterror()
-    del written_file  # which closes it
-    if not whole:
-        raise OSError(f"it does not read back, so the disk may be full ({first_line(oiio.geterror())})")

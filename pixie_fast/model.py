@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from . import checkpoint, folds, glue, reference
 from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
+from .kernels.layout import channels_last
 from .ops.dispatch import wants_triton
 from .portable.encoder import fast_products
-from .portable.layers import channels_last
 from .reference.model import Up, pad, patch_grids
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -32,6 +32,11 @@ def profile_space(profile: bytes | None) -> bytes:
     return (profile or b"")[16:20].strip()
 
 
+def describes(profile: bytes | None, grey: bool) -> bool:
+    """Whether a profile still holds for pixels that have been made grey or RGB."""
+    return profile_space(profile) == (b"GRAY" if grey else b"RGB")
+
+
 def inks_to_srgb(image: Image.Image) -> Image.Image:
     """A CMYK image by its own profile, if it has one: inks are far from the complements of red, green and blue."""
     if profile_space(profile := image.info.get("icc_profile", b"")) != b"CMYK":

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .kernels.layout import new_map
 from .precision import widen, without_autocast
 from .tiles import Cut, Tile
 
@@ -62,8 +63,7 @@ class Plan(NamedTuple):
         batch, height, width = (span.size for span in self.tiles[0])
         if not self.result.scale:
             return part.new_zeros(batch, *part.shape[1:])
-        shape = (batch, part.shape[1], height * self.result.scale, width * self.result.scale)
-        return torch.empty(shape, dtype=part.dtype, device=part.device, memory_format=torch.channels_last)
+        return new_map(part, batch, part.shape[1], height * self.result.scale, width * self.result.scale)
 
 
 class Sweep(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import checkpoint, devices
 from ..model import PixIE
-from ..pixels import inks_to_srgb, profile_space
+from ..pixels import describes, inks_to_srgb
 from .engine import Engine, check_values
 
 Picture = TypeVar("Picture", Image.Image, np.ndarray, Tensor)
@@ -79,7 +79,7 @@ def plain(image: Image.Image) -> Image.Image:
         image = Image.fromarray(pixels.astype(np.uint16))
     elif image.mode != "F" and not image.mode.startswith("I"):
         image = image.convert(("L" if grey else "RGB") + "A" * image.has_transparency_data)
-    if profile_space(info.get("icc_profile")) != (b"GRAY" if grey else b"RGB"):
+    if not describes(info.get("icc_profile"), grey):
         info.pop("icc_profile", None)
     image.info = info
     return image

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from .. import glue, images
 from ..images import Photo
+from . import writer
 from .engine import Engine, check_values, padded_pixels
 from .plan import Job
 from .tally import Tally
@@ -107,5 +108,5 @@ class Pipeline:
             for path in job.outputs:
                 if self.overwrite or not path.is_file():
                     pixels = lit if path == job.output else np.hstack([photo.pixels, lit])
-                    images.save(path, replace(photo, pixels=pixels), job.format())
+                    writer.save(path, replace(photo, pixels=pixels), job.format())
             self.tally.done.append(job)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..kernels import gdfn, mdta
 from ..kernels.dconv import Dconv, Norm, rolls
-from ..kernels.launch import channels_last
+from ..kernels.layout import channels_last
 from ..reference.functional import GDFNWeights, MDTAWeights
 from ..sweep import Plan
 from ..tiles import Cut, Tile, bands

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.layout import as_map, as_pixels, channels_last
 from ..precision import residual_stream, widen, without_autocast
 from ..reference.functional import L2_NORM_EPS, GDFNWeights, MDTAWeights
 from ..sweep import sweep
 from ..tiles import Cut, Tile, cover, whole
-from .layers import as_map, as_pixels, channels_last, gelu_, layer_norm, pointwise, prepared
+from .layers import gelu_, layer_norm, pointwise, prepared
 
 
 def dconvs(tile: Tile, x: Tensor, first: Tensor, second: Tensor, parts: int) -> list[Tensor]:

@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..kernels.layout import as_map, as_pixels
 from ..precision import without_autocast
 from ..reference.model import autocast_dtype
 from ..sweep import hold_heap
-from .layers import as_map, as_pixels, pointwise
+from .layers import pointwise
 
 LEAST_TOKENS = 512  # fewer do not repay oneDNN's copy of the keys; a linear layer needs half as many
 SCORES = 1 << 22  # attention scores alive at once

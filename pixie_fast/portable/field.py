@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.layout import as_map, as_pixels, channels_last
 from ..precision import autocast, widen
 from ..reference import functional
 from ..sweep import sweep
 from ..tiles import Cut, Span, Tile, cover
-from .layers import as_map, as_pixels, channels_last
 
 TOKENS = Cut(1, 1)
 

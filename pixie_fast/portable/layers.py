@@ -4,21 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.layout import as_map, as_pixels
 from ..precision import autocast, widen
 from ..reference.functional import LAYER_NORM_EPS
-
-
-def channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
-
-
-def as_pixels(x: Tensor) -> Tensor:
-    """`[B, C, H, W]` as `[B, H, W, C]`."""
-    return x.permute(0, 2, 3, 1)
-
-
-def as_map(pixels: Tensor) -> Tensor:
-    return pixels.permute(0, 3, 1, 2)
 
 
 def as_kernel(matrix: Tensor, size: int) -> Tensor:

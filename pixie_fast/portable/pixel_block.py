@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.layout import as_map, as_pixels, channels_last
 from ..precision import autocast, residual_stream, widen
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights, SCCWeights
 from ..sweep import sweep
 from ..tiles import Cut, Tile, cover
 from .denoise import mdta
 from .field import TOKENS, Field
-from .layers import as_map, as_pixels, channels_last, gelu_, pointwise, prepared
+from .layers import gelu_, pointwise, prepared
 
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -58,6 +59,14 @@ def test_a_wrong_op_is_not_timed(monkeypatch):
     measure.parity.cache_clear()
     row = measure.measure(WORKLOAD, plan.OURS, SETTINGS)
     assert row.keys() == {"status"} and row["status"].startswith("no parity")
+
+
+@pytest.mark.parametrize(("layout", "planar"), [(None, False), ("nchw", True), ("channels-last", False)])
+def test_our_inputs_come_in_the_chosen_layout(monkeypatch, layout, planar):
+    seen, op = set(), ops.gated_residual
+    monkeypatch.setattr(ops, "gated_residual", lambda *maps: seen.update(x.is_contiguous() for x in maps) or op(*maps))
+    measure.time_variant(replace(WORKLOAD, backward=False), plan.OURS, replace(SETTINGS, layout=layout))
+    assert seen == {planar}
 
 
 def test_out_of_memory_is_a_row():

@@ -13,7 +13,7 @@ from PIL import Image
 
 import pixie_fast
 from pixie_fast import images
-from pixie_fast.enhancing import pipeline, plan
+from pixie_fast.enhancing import pipeline, plan, writer
 
 from ..support import python, run_python
 from .conftest import TORCHRUN, picture, write
@@ -78,7 +78,7 @@ def test_a_jpeg_on_its_side(enhance, expected, tmp_path):
 def test_16_bits_grey_and_alpha_are_kept(enhance, expected, tmp_path):
     alpha = np.arange(40 * 48, dtype=np.uint16).reshape(40, 48)
     deep = np.dstack([picture(0).astype(np.uint16) * 257, alpha])
-    images.save(tmp_path / "in/deep.png", images.Photo(deep, oiio.ImageSpec()), "png")
+    writer.save(tmp_path / "in/deep.png", images.Photo(deep, oiio.ImageSpec()), "png")
     write(tmp_path / "in/grey.png", picture(0)[..., 0])
     enhance("in", "-o", "out")
     deep, grey = (images.load(tmp_path / "out" / name).pixels for name in ("deep.png", "grey.png"))

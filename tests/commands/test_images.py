@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from pixie_fast import images
+from pixie_fast.enhancing import writer
 from pixie_fast.pixels import upright
 
 from .conftest import ink_profile, picture, write
@@ -87,7 +88,7 @@ def described():
 
 
 def copied(path, suffix=None):
-    images.save(copy := path.with_name(f"copy{suffix or path.suffix}"), images.load(path), images.FORMATS[copy.suffix])
+    writer.save(copy := path.with_name(f"copy{suffix or path.suffix}"), images.load(path), images.FORMATS[copy.suffix])
     return copy
 
 
@@ -114,7 +115,7 @@ def test_exif_and_the_profile_are_carried_over(source, target, tmp_path):
 def test_what_is_saved_loads_unchanged(suffix, dtype, channels, tmp_path):
     scale = 1 if dtype == "float32" else np.iinfo(dtype).max
     pixels = (scale * np.random.default_rng(0).uniform(0.01, 1, (5, 7, channels))).astype(dtype)
-    images.save(path := tmp_path / f"a{suffix}", images.Photo(pixels, oiio.ImageSpec()), images.FORMATS[suffix])
+    writer.save(path := tmp_path / f"a{suffix}", images.Photo(pixels, oiio.ImageSpec()), images.FORMATS[suffix])
     np.testing.assert_array_equal(images.load(copied(path)).pixels, pixels, strict=True)
     if dtype == "uint8" and suffix != ".bmp":
         with Image.open(path) as saved:
@@ -126,7 +127,7 @@ def test_what_is_saved_loads_unchanged(suffix, dtype, channels, tmp_path):
 def test_16_bits_in_any_other_format(mode, suffix, tmp_path):
     image = Image.fromarray(picture(0)).convert(mode)
     pixels = np.atleast_3d(image).astype(np.uint16) * 257
-    images.save(path := tmp_path / f"a{suffix}", images.Photo(pixels, oiio.ImageSpec()), images.FORMATS[suffix])
+    writer.save(path := tmp_path / f"a{suffix}", images.Photo(pixels, oiio.ImageSpec()), images.FORMATS[suffix])
     assert_reads_as(path, image.convert("RGB"), within=15 * (images.FORMATS[suffix] == "jpeg"))
 
 
@@ -176,7 +177,7 @@ def test_a_write_that_is_cut_short_leaves_nothing(format, tmp_path):
     with pytest.raises(OSError, match="cannot be written"):
         try:
             resource.setrlimit(resource.RLIMIT_FSIZE, (29000, limits[1]))
-            images.save(tmp_path / "a", photo, format)
+            writer.save(tmp_path / "a", photo, format)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
@@ -186,4 +187,4 @@ def test_a_full_disk_is_named_before_writing(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(OSError, match=r"a\.jpg cannot be written: the disk needs up to 1 MB free"):
-        images.save(tmp_path / "a.jpg", images.Photo(picture(0), oiio.ImageSpec()), "jpeg")
+        writer.save(tmp_path / "a.jpg", images.Photo(picture(0), oiio.ImageSpec()), "jpeg")
