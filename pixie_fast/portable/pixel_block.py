@@ -16,15 +16,19 @@ from .field import TOKENS, Field
 from .layers import gelu_, pointwise, prepared
 
 
+def may_overwrite() -> bool:
+    return not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
 def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total + a * b`. It may overwrite `b`, which keeps fewer maps in the cache."""
-    if torch.is_grad_enabled() or not total.dtype == a.dtype == b.dtype:
+    if not may_overwrite() or not total.dtype == a.dtype == b.dtype:
         return torch.addcmul(total, a, b)
     return torch.addcmul(total, a, b, out=b)
 
 
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """On `[B, H, W, C]`. `vector_norm` is one pass, but has no second derivative at zero."""
+    """On a tile, `[B, H, W, C]`. `vector_norm` is one pass, but has no second derivative at zero."""
     if x.requires_grad and torch.is_grad_enabled():
         return torch.addcmul(shift, scale, F.rms_norm(x, x.shape[3:], eps=RMS_NORM_EPS))
     norm = widen(torch.linalg.vector_norm(x, dim=3, keepdim=True))
@@ -32,9 +36,11 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    """On whole maps in any layout. `modulate` is five times slower on planar ones."""
     wide = widen(x)
-    normed = wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + eps)
-    return torch.addcmul(shift, scale, normed.to(x.dtype))
+    squares = wide.square()
+    normed = torch.mul(wide, torch.rsqrt(squares.mean(1, keepdim=True) + eps), out=squares if may_overwrite() else None)
+    return add_product_(shift, scale, normed.to(x.dtype))
 
 
 def matrix_and_bias(weight: Tensor, bias: Tensor) -> list[Tensor]:
