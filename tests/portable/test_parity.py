@@ -77,6 +77,17 @@ def test_model(mode, small_tiles):
     assert max(counts) >= 9 and min(counts) > 1
 
 
+@pytest.mark.parametrize("mode", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_rms_norm_modulate_overwrites_only_its_own_map(mode, layout):
+    case = cases.rms_norm_modulate(2, 9, 13, 24).to(DEVICE, MODES[mode].dtype, memory_format=layout)
+    before = {name: x.clone() for name, x in case.inputs.items()}
+    out = evaluate(case, MODES[mode], fast=True, backward=False)
+    assert out["output"].is_contiguous(memory_format=layout)
+    assert all(torch.equal(x, before[name]) for name, x in case.inputs.items())
+    check(case, MODES[mode], backward=False, got=out)
+
+
 @pytest.mark.parametrize("option", ABLATIONS)
 def test_ablations(option, small_tiles):
     small_tiles(1 << 15)
