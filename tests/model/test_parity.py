@@ -27,7 +27,11 @@ def tiny(batch=1, height=50, image_width=70, depth=4, **options):
 
 @pytest.mark.parametrize(
     "mode",
-    ["fp32", "autocast-bf16", *(pytest.param(m, marks=exhaustive) for m in ("tf32", "bf16", "fp16", "autocast-fp16"))],
+    [
+        "fp32",
+        pytest.param("autocast-bf16", marks=pytest.mark.slow),
+        *(pytest.param(m, marks=exhaustive) for m in ("tf32", "bf16", "fp16", "autocast-fp16")),
+    ],
 )
 def test_kernels(mode, launches, long_loops):
     check(tiny(depth=1), MODES[mode])
