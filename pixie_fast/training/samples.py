@@ -24,7 +24,7 @@ def crop(pair: Sequence[Pixels], side: int, whole: bool, rng: np.random.Generato
     return np.stack([x[np.ix_(kept, kept)] for x in squares] if whole else squares)
 
 
-def smoothed(pair: Tensor) -> Tensor:
+def smoothed(pair: Tensor, rng: np.random.Generator) -> Tensor:
     """Gradients between the mean colours of the four quarters. Paired sets have no even surface without noise."""
     return F.interpolate(F.adaptive_avg_pool2d(pair, 2), pair.shape[2:], mode="bilinear", align_corners=True)
 
@@ -81,10 +81,8 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         pair = crop(self.pairs[order[place]].read(), recipe.crop, rng.random() < recipe.whole_scenes, rng)
         pair = np.rot90(pair[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
         both = torch.from_numpy(pair.transpose(0, 3, 1, 2).copy())
-        if recipe.smooth_scenes and rng.random() < recipe.smooth_scenes:  # a share of 0 draws no number
-            both = smoothed(both)
-        for share, change in ((recipe.tints, tinted), (recipe.skies, with_sky)):
-            if share and rng.random() < share:
+        for share, change in ((recipe.smooth_scenes, smoothed), (recipe.tints, tinted), (recipe.skies, with_sky)):
+            if share and rng.random() < share:  # a share of 0 draws no number
                 both = change(both, rng)
         low, target = both
         return vary_exposure(low, target, rng) if rng.random() < recipe.vary_exposure else (low, target)
