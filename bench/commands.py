@@ -1,6 +1,7 @@
 """Times what users call, from start to finish, with the bundled weights. It needs the Hugging Face Hub."""
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,12 +9,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[1]
 if __name__ == "__main__":
     sys.path[0] = str(ROOT)
 
 import numpy as np
+import torch
 import typer
 from PIL import Image
 
@@ -73,6 +76,17 @@ def training_step(scratch: Path) -> float:
     return (long - short) / 3
 
 
+def first_call(scratch: Path, direction: str) -> float:
+    """Compiles the model's kernels for an H100 in bf16, with an empty cache. It needs Triton, and no GPU."""
+    from bench import cases, compiler, counts, parity, traffic
+
+    with torch.device("meta"):
+        case = cases.CASES["model"](*counts.SIZE)
+    launches = getattr(traffic.trace(case, parity.MODES["bf16"], fast=True), direction)
+    with mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(scratch)):
+        return seconds(lambda: [compiler.build(launch, "sm_90") for launch in launches if launch.kernel is not None])
+
+
 ROWS: dict[str, Callable[[Path], float]] = {
     "--help": lambda _: min(command("--help") for _ in range(3)),
     "import torch": lambda _: python("-c", "import torch"),
@@ -86,6 +100,8 @@ ROWS: dict[str, Callable[[Path], float]] = {
     "enhance, one JPEG of 3000 x 4000": lambda scratch: enhance_files(scratch, 1, 3000, 4000, "jpg"),
     "evaluate, 8 pairs of 600 x 400": lambda scratch: command("evaluate", pairs(scratch)),
     "train, a step of the default recipe": training_step,
+    "compiling the forward kernels": lambda scratch: first_call(scratch, "forward"),
+    "compiling the backward kernels": lambda scratch: first_call(scratch, "backward"),
 }
 
 

@@ -99,6 +99,7 @@ def train(
     vary_exposure: Annotated[float, recipe("The share of inputs that are partly lit.")] = Recipe.vary_exposure,
     whole_scenes: Annotated[float, recipe("The share of crops that are a shrunken scene.")] = Recipe.whole_scenes,
     smooth_scenes: Annotated[float, recipe("The share of crops blurred to a gradient.")] = Recipe.smooth_scenes,
+    whole_prompts: Annotated[float, recipe("The share prompted by the whole picture.")] = Recipe.whole_prompts,
     shuffle_prompts: Annotated[float, recipe("The share of shuffled token grids.")] = Recipe.shuffle_prompts,
     skies: Annotated[float, recipe("The share of crops with a bright area painted in.")] = Recipe.skies,
     tints: Annotated[float, recipe("The share of crops under a coloured light.")] = Recipe.tints,

@@ -14,7 +14,7 @@ from ..files import is_hidden, staged
 from .recipe import flag
 from .state import State
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The options that earlier formats lack, at the values with which those trained.
 ADDED_IN_2 = {
     "edges": 0,
@@ -26,6 +26,7 @@ ADDED_IN_2 = {
     "shuffle_prompts": 0,
 }
 ADDED_IN_3 = {"skies": 0, "tints": 0}
+ADDED_IN_4 = {"whole_prompts": 0}
 SETTINGS, STATE = "run.json", "state.safetensors"
 
 
@@ -41,7 +42,8 @@ def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
         raise FileExistsError(f"Another process is training in {folder}") from error
     with lock:
         if (folder / SETTINGS).exists():
-            check_same(folder, ADDED_IN_2 | ADDED_IN_3 | read_json(folder / SETTINGS, FORMAT_VERSION), settings)
+            stored = read_json(folder / SETTINGS, FORMAT_VERSION)
+            check_same(folder, ADDED_IN_2 | ADDED_IN_3 | ADDED_IN_4 | stored, settings)
         else:
             with staged(folder / SETTINGS) as path:
                 write_json(path, FORMAT_VERSION, settings)

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 EDGE_STEP = 4  # from one scale of edges to the next
-SHARES = ("gt_mean", "vary_exposure", "whole_scenes", "smooth_scenes", "shuffle_prompts", "skies", "tints")
+SHARES = (
+    "gt_mean", "vary_exposure", "whole_scenes", "smooth_scenes", "whole_prompts", "shuffle_prompts", "skies", "tints"
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Recipe:
     vary_exposure: float = 0.0
     whole_scenes: float = 0.0
     smooth_scenes: float = 0.0
+    whole_prompts: float = 0.0
     shuffle_prompts: float = 0.0
     skies: float = 0.0
     tints: float = 0.0

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 
 from .. import devices, pairs
 from ..model import PixIE
-from ..reference.model import pad
 from . import folder, processes, samples, scenes
 from .loss import Loss
 from .monitor import Monitor
+from .prompts import Prompts
 from .recipe import Recipe
 from .state import State
 
@@ -77,20 +77,14 @@ def train(
         steps = range(int(state.step), min(how.until or recipe.steps, recipe.steps))
         workers = default_workers(device) if how.workers is None else how.workers
         shares = samples.shares(steps, recipe.batch, group.rank, group.size)
-        batches = DataLoader(
-            samples.Samples(training, recipe),
-            batch_sampler=shares,
-            num_workers=workers,
-            pin_memory=device.type == "cuda",
-        )
+        crops = samples.Samples(training, recipe)
+        batches = DataLoader(crops, batch_sampler=shares, num_workers=workers, pin_memory=device.type == "cuda")
+        prompts = Prompts(model, crops)
         wrapped, bf16, skipped = group.wrap(model), devices.has_bf16(device) if how.bf16 is None else how.bf16, 0
         for numbers, batch in zip(shares, batches, strict=True):
             low, target = (x.to(device, non_blocking=True) for x in batch)
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-                tokens = model.encode(pad(low))
-                if tokens is not None and recipe.shuffle_prompts:
-                    tokens = samples.shuffle_prompts(tokens, numbers, recipe)
-                losses = loss(wrapped(low, tokens), target)
+                losses = loss(wrapped(low, prompts(low, numbers)), target)
             # A loss that is not finite makes every gradient NaN, so that all processes skip the step together.
             losses["total"].backward(1 + 0 * losses["total"].detach())
             skipped = 0 if state.advance() else skipped + 1

@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..pairs import Pair
-from ..pixels import Pixels
 from .recipe import Recipe
 
-ORDER, SAMPLE, PROMPT = range(3)  # the streams of random numbers
+ORDER, SAMPLE, SHUFFLE, WHOLE_PROMPT = range(4)  # the streams of random numbers
 
 
-def crop(pair: Sequence[Pixels], side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
-    """`[2, side, side, 3]`. A `whole` scene is shrunk by leaving pixels out, which keeps their noise as it was."""
-    height, width = pair[0].shape[:2]
+def crop(pictures: Sequence[np.ndarray], side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
+    """`[N, side, side, C]`. A `whole` scene is shrunk by leaving pixels out, which keeps their noise as it was."""
+    height, width = pictures[0].shape[:2]
     extent = min(height, width) if whole else side
     top, left = rng.integers(height - extent + 1), rng.integers(width - extent + 1)
-    squares, kept = [x[top : top + extent, left : left + extent] for x in pair], np.arange(side) * extent // side
+    squares = [x[top : top + extent, left : left + extent] for x in pictures]
+    kept = np.arange(side) * extent // side
     return np.stack([x[np.ix_(kept, kept)] for x in squares] if whole else squares)
 
 
@@ -74,30 +74,27 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
     def __init__(self, pairs: Sequence[Pair], recipe: Recipe) -> None:
         self.pairs, self.recipe = pairs, recipe
 
+    def stream(self, name: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([self.recipe.seed, name, number])
+
+    def pair(self, number: int) -> Pair:
+        epoch, place = divmod(number, len(self.pairs))
+        return self.pairs[self.stream(ORDER, epoch).permutation(len(self.pairs))[place]]
+
+    def view(self, pictures: Sequence[np.ndarray], number: int) -> tuple[Tensor, np.random.Generator]:
+        """This sample's crop and turn of each picture, `[N, C, side, side]`, and the rest of its random numbers."""
+        rng = self.stream(SAMPLE, number)
+        seen = crop(pictures, self.recipe.crop, rng.random() < self.recipe.whole_scenes, rng)
+        seen = np.rot90(seen[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
+        return torch.from_numpy(seen.transpose(0, 3, 1, 2).copy()), rng
+
     def __getitem__(self, number: int) -> tuple[Tensor, Tensor]:
-        recipe, (epoch, place) = self.recipe, divmod(number, len(self.pairs))
-        order = np.random.default_rng([recipe.seed, ORDER, epoch]).permutation(len(self.pairs))
-        rng = np.random.default_rng([recipe.seed, SAMPLE, number])
-        pair = crop(self.pairs[order[place]].read(), recipe.crop, rng.random() < recipe.whole_scenes, rng)
-        pair = np.rot90(pair[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
-        both = torch.from_numpy(pair.transpose(0, 3, 1, 2).copy())
+        recipe, (both, rng) = self.recipe, self.view(self.pair(number).read(), number)
         for share, change in ((recipe.smooth_scenes, smoothed), (recipe.tints, tinted), (recipe.skies, with_sky)):
             if share and rng.random() < share:  # a share of 0 draws no number
                 both = change(both, rng)
         low, target = both
         return vary_exposure(low, target, rng) if rng.random() < recipe.vary_exposure else (low, target)
-
-
-def shuffle_prompts(tokens: Tensor, numbers: Sequence[int], recipe: Recipe) -> Tensor:
-    """Moves some samples' tokens to random places.
-
-    The tokens of an even surface differ from each other, and a model that trusts each one paints that as blotches.
-    """
-    flat = tokens.flatten(2).clone()
-    for own, number in zip(flat, numbers, strict=True):
-        if (rng := np.random.default_rng([recipe.seed, PROMPT, number])).random() < recipe.shuffle_prompts:
-            own.copy_(own[:, rng.permutation(own.shape[1])])
-    return flat.view(tokens.shape)
 
 
 def shares(steps: range, batch: int, rank: int, processes: int) -> list[list[int]]:

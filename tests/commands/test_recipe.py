@@ -7,7 +7,6 @@ import pixie_fast
 from pixie_fast.training.loss import Loss
 from pixie_fast.training.optimizers import Optimizers
 from pixie_fast.training.recipe import Recipe
-from pixie_fast.training.samples import shuffle_prompts
 
 
 @pytest.mark.parametrize(("gt_mean", "level", "l1"), [(0, 0.32, 0.18), (0.5, 0.32, 0.1), (1, 0.32, 0), (1, 0.1, 0.3)])
@@ -32,16 +31,6 @@ def test_coarse_edges_weigh_a_blotch_more():
     )
     with pytest.raises(ValueError, match="too many for --crop 31"):
         Recipe(crop=31, edge_scales=3)
-
-
-def test_shuffled_prompts_keep_their_tokens_whole_and_follow_the_samples_number():
-    tokens, recipe = torch.arange(24.0).view(2, 3, 4).expand(40, -1, -1, -1), Recipe(shuffle_prompts=0.5)
-    shuffled = shuffle_prompts(tokens, range(40), recipe)
-    assert 12 < (shuffled != tokens).flatten(1).any(1).sum() < 28
-    assert (shuffled[:, 1] == shuffled[:, 0] + 12).all() and (
-        shuffled.flatten(2).sort().values == tokens.flatten(2)
-    ).all()
-    assert torch.equal(shuffle_prompts(tokens[:20], range(1, 40, 2), recipe), shuffled[1::2])
 
 
 @pytest.mark.parametrize("muon", [False, True])

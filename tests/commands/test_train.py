@@ -48,7 +48,7 @@ def test_a_run_learns_and_leaves_curves_pictures_and_weights(lol, tmp_path, comm
 @pytest.mark.slow
 def test_the_papers_loss_with_an_encoder_in_bf16(lol, tmp_path, command, random_encoders, random_vgg):
     options = ["--width=8", "--crop=32", "--batch=1", "--steps=2", "--bf16", "--shuffle-prompts=1"]
-    command("train", lol, "-o", tmp_path / "run", *options)
+    command("train", lol, "-o", tmp_path / "run", *options, "--whole-prompts=0.5")
     logs = EventAccumulator(str(tmp_path / "run/logs")).Reload()
     total, l1, lpips = (logs.Scalars(f"loss/{name}")[0].value for name in ("total", "l1", "lpips"))
     assert total == pytest.approx(l1 + 0.1 * lpips) and lpips > 0
@@ -206,21 +206,25 @@ def test_a_run_in_format_1_resumes_whole(tmp_path, command):
     torch.testing.assert_close(kept, 7 / 17 * (stored["ema.stem.weight"] - after["model.stem.weight"]))
 
 
-def test_a_run_in_format_2_resumes_whole(lol, tmp_path, command):
-    common = ["train", lol, *SHALLOW, *EVERY_OPTION, "--steps=2", "-o"]
+@pytest.mark.parametrize(
+    ("version", "options", "lacking"),
+    [(2, [], ["skies", "tints", "whole_prompts"]), (3, ADDED_IN_3, ["whole_prompts"])],
+)
+def test_a_run_in_format_2_or_3_resumes_whole(lol, tmp_path, command, version, options, lacking):
+    common = ["train", lol, *SHALLOW, *EVERY_OPTION, *options, "--steps=2", "-o"]
     command(*common, unbroken := tmp_path / "unbroken")
     command(*common, run := tmp_path / "run", "--until=1")
-    settings = json.loads((run / "run.json").read_text()) | {"format_version": 2}
-    del settings["skies"], settings["tints"]
-    (run / "run.json").write_text(json.dumps(settings))
+    settings = json.loads((run / "run.json").read_text()) | {"format_version": version}
+    (run / "run.json").write_text(json.dumps({name: x for name, x in settings.items() if name not in lacking}))
     assert "from step 1" in command(*common, run)
     assert all(torch.equal(x, state(unbroken)[name]) for name, x in state(run).items() if name != "best_psnr")
 
 
-def test_formats_2_and_3_keep_their_names(lol, tmp_path, command):
+def test_formats_2_to_4_keep_their_names(lol, tmp_path, command):
     """Never edit these: a later format needs a migration from them."""
-    command("train", lol, *SHALLOW, *EVERY_OPTION, *ADDED_IN_3, "--steps=1", "-o", run := tmp_path / "run")
-    added = {"format_version": 3, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1}
+    options = [*SHALLOW, *EVERY_OPTION, *ADDED_IN_3, "--whole-prompts=0.75"]
+    command("train", lol, *options, "--steps=1", "-o", run := tmp_path / "run")
+    added = {"format_version": 4, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1, "whole_prompts": 0.75}
     added |= {"edge_scales": 2, "shuffle_prompts": 0.5, "smooth_scenes": 0.5, "skies": 0.5, "tints": 0.25}
     assert json.loads((run / "run.json").read_text()).items() >= added.items()
     stored = state(run)
