@@ -1,17 +1,31 @@
 """Which rule moves which parameter, and how fast."""
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from ..devices import has_bf16
 from .recipe import Recipe
 
 # SCC and `up` have their own weights for each position in a patch. Noise that sets those apart shows as a grid.
 PATCH_LAYERS = re.compile(r"blocks\.\d+\.attn\.|\.up\.")
 # The layers that touch RGB, and the prompt's path, which Muon fits to the size of the crops.
 NOT_FOR_MUON = re.compile(r"stem|fusion\.conv2|prompt|modulation")
+
+
+class WithoutEmulation(TorchFunctionMode):
+    """torch's Muon rounds to bf16 to multiply faster. Where the hardware lacks it, this keeps fp32."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.bfloat16 and not has_bf16(args[0].device):
+            return args[0].clone()  # Muon scales the result in place
+        return func(*args, **(kwargs or {}))
 
 
 class Optimizers:
@@ -55,7 +69,8 @@ class Optimizers:
         for name, matrix in self.matrices.items():
             gradient = self.parameters[name].grad
             matrix.grad = None if gradient is None else gradient.reshape(matrix.shape)
-        for optimizer in (self.adam, self.muon):
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate * group["share"]
-            optimizer.step()
+        for group in (*self.adam.param_groups, *self.muon.param_groups):
+            group["lr"] = learning_rate * group["share"]
+        self.adam.step()
+        with WithoutEmulation():
+            self.muon.step()

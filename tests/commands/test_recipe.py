@@ -51,3 +51,20 @@ def test_each_parameter_moves_by_its_rule(muon):
         values = torch.linalg.svdvals(steps[f"{name}.weight"].flatten(1))
         assert (values[-1] > 0.3 * values[0]) == muon
     assert all(x.any() for x in steps.values())
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_muon_multiplies_in_bf16_only_where_the_hardware_does(has_bf16, monkeypatch):
+    model = pixie_fast.PixIE(encoder=None, width=8, dppb=False, denoise=False)
+    optimizers = Optimizers(model, Recipe(muon=True))
+    weight = model.fusion.conv1.weight
+    weight.detach().zero_()
+    weight.grad = torch.randn_like(weight)
+    gradient, dtypes, addmm = weight.grad.flatten(1).clone(), set(), torch.addmm
+    monkeypatch.setattr("pixie_fast.training.optimizers.has_bf16", lambda device: has_bf16)
+    monkeypatch.setattr(torch, "addmm", lambda x, *args, **kwargs: dtypes.add(x.dtype) or addmm(x, *args, **kwargs))
+    optimizers.step(1.0)
+    assert dtypes == {torch.bfloat16 if has_bf16 else torch.float32}
+    left, _, right = torch.linalg.svd(gradient, full_matrices=False)
+    assert torch.cosine_similarity(-weight.flatten(), (left @ right).flatten(), dim=0) > 0.95
+    torch.testing.assert_close(optimizers.tensors()["muon.fusion.conv1.weight.momentum_buffer"], 0.05 * gradient)
