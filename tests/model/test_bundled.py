@@ -42,8 +42,8 @@ def test_a_dusk_sky_has_no_blotches(enhance):
     assert (gaussian_filter(grey, 4) - gaussian_filter(grey, 20))[20:110, 130:540].std() < 1
 
 
-@pytest.mark.xfail(strict=True, reason="a limit of these weights: the blue channel clips")
 def test_a_bright_sky_over_a_dark_scene_is_not_blown_out(enhance):
     scene = np.vstack([np.broadcast_to(np.uint8([170, 200, 235]), (120, 600, 3)), imread(cli.SAMPLE)[:264]])
     lit = enhance(scene)
-    assert lit[:100].max() < 255 and lit[140:].mean() > 2 * scene[140:].mean()
+    assert np.abs(lit[:100] - scene[:100].astype(int)).max() < 20  # the blue channel would clip at 20
+    assert lit[140:].mean() > 2 * scene[140:].mean()
