@@ -26,6 +26,11 @@ PATCHED = ("modulation_field", "scc_attention", "dppb")  # their sizes are whole
 every_op = pytest.mark.parametrize("op", [build.__name__ for build in cases.OPS])
 
 
+def slow_for(values, *slow):
+    """The parameters of a test, with the longest ones left to `-m slow`."""
+    return [pytest.param(x, marks=pytest.mark.slow) if x in slow else x for x in values]
+
+
 def small(op, batch=1):
     return cases.CASES[op](batch, *SMALL[op]).to(DEVICE)
 

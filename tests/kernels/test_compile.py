@@ -10,7 +10,7 @@ import pixie_fast.kernels
 from bench import cases
 from bench.compiler import SHARED_LIMITS, is_nvidia
 
-from ..support import python
+from ..support import python, slow_for
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 SIZE = (2, 64, 128)
@@ -56,7 +56,7 @@ def all_kernels():
     }
 
 
-@pytest.mark.parametrize("target", SHARED_LIMITS)
+@pytest.mark.parametrize("target", slow_for(SHARED_LIMITS, "sm_80", "sm_86", "sm_120", "gfx942"))
 def test_every_kernel_in_bf16(target):
     found = compile_all(target, [("bf16", *job) for job in (*OPS, WIDE_DPPB)])
     assert_fits(found, target, "bf16")

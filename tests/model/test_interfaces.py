@@ -85,7 +85,8 @@ def test_the_output_has_the_images_layout(layout):
     assert case.fast()(image.contiguous(memory_format=layout), tokens).is_contiguous(memory_format=layout)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_fullgraph_with_dynamic_shapes(compiler, launches, long_loops):
     torch.compiler.reset()
     fast = tiny(depth=1, denoise=False).fast()

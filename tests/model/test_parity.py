@@ -11,7 +11,7 @@ from bench import cases
 from bench.parity import MODES, check
 from pixie_fast import reference
 
-from ..support import DEVICE
+from ..support import DEVICE, slow_for
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 ABLATIONS = ["denoise", "mrpe", "dppb", "prompted", "continuous", "attention"]
@@ -26,15 +26,15 @@ def tiny(batch=1, height=50, image_width=70, depth=4, **options):
 
 
 @pytest.mark.parametrize(
-    "mode",
+    ("mode", "image_width"),
     [
-        "fp32",
-        pytest.param("autocast-bf16", marks=pytest.mark.slow),
-        *(pytest.param(m, marks=exhaustive) for m in ("tf32", "bf16", "fp16", "autocast-fp16")),
+        ("fp32", 60),
+        *(pytest.param(m, 70, marks=slow) for m in ("fp32", "autocast-bf16")),
+        *(pytest.param(m, 70, marks=exhaustive) for m in ("tf32", "bf16", "fp16", "autocast-fp16")),
     ],
 )
-def test_kernels(mode, launches, long_loops):
-    check(tiny(depth=1), MODES[mode])
+def test_kernels(mode, image_width, launches, long_loops):
+    check(tiny(image_width=image_width, depth=1), MODES[mode])
     assert {"dppb_ffn_kernel", "dppb_step_bwd_kernel", "gdfn_fwd_kernel", "bias_gelu_bwd_kernel"} <= set(launches)
 
 
@@ -53,13 +53,13 @@ def test_ablations(option, backend, launches, long_loops):
     assert bool(launches) == (backend == "triton")
 
 
-@pytest.mark.parametrize("mode", [name for name in MODES if name != "tf32"])
+@pytest.mark.parametrize("mode", slow_for([name for name in MODES if name != "tf32"], "bf16", "fp16", "autocast-fp16"))
 def test_portable_path(mode):
     with pixie_fast.backend("torch"):
         check(tiny(2, 70, 130), MODES[mode])
 
 
-@pytest.mark.parametrize("size", [(0, 20, 30), (1, 1, 1), (1, 200, 3)])
+@pytest.mark.parametrize("size", slow_for([(0, 20, 30), (1, 1, 1), (1, 200, 3)], (1, 1, 1)))
 def test_odd_sizes(size, launches):
     with pixie_fast.backend("torch" if size[1] > 64 else "triton"):
         check(tiny(*size, depth=1), MODES["fp32"], backward=size[0] == 0)

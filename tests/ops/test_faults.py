@@ -13,7 +13,7 @@ import pixie_fast
 from bench import cases, traffic
 from bench.parity import MODES, check, evaluate
 
-from ..support import DEVICE, PATCHED, SMALL, assert_same, every_op, small
+from ..support import DEVICE, PATCHED, SMALL, assert_same, every_op, slow_for, small
 
 FP32 = MODES["fp32"]
 
@@ -105,7 +105,7 @@ def test_sums_of_squares_do_not_overflow_in_fp16(backend, launches):
         assert (got[name] - want).norm() <= 0.02 * want.norm(), name
 
 
-@every_op
+@pytest.mark.parametrize("op", slow_for(SMALL, "dppb"))
 def test_each_gradient_alone(op, launches):
     """With all else frozen it is unchanged, and less is launched, or less is moved, for it."""
     case = small(op)
@@ -175,7 +175,7 @@ def test_backward_runs_where_forward_did(op, launches):
     assert launches
 
 
-@every_op
+@pytest.mark.parametrize("op", slow_for(SMALL, "dppb"))
 def test_opcheck(op, launches):
     """Of the op and of its backward, on the arguments that they really get."""
     module, inputs, _ = leaves_of(small(op))

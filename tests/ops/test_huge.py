@@ -35,7 +35,9 @@ def test_large_counts_go_on_axis_0(op, size):
 
 @every_op
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs the whole launch, below")
-@pytest.mark.parametrize("size", [(1, HEIGHT, WIDTH, CHANNELS), (3, HEIGHT, WIDTH, 32)])
+@pytest.mark.parametrize(
+    "size", [pytest.param((1, HEIGHT, WIDTH, CHANNELS), marks=pytest.mark.slow), (3, HEIGHT, WIDTH, 32)]
+)
 def test_last_program_of_each_launch_stays_in_bounds(op, size):
     """The interpreter raises on an int32 overflow."""
     from bench import interpreter

@@ -91,6 +91,7 @@ def test_odd_gdfn(launches, batch, height, width, channels, expansion):
     run(cases.layer_norm_gdfn(batch, height, width, channels, expansion))
 
 
+@pytest.mark.slow
 @given(batches, st.integers(1, 2), st.integers(2, 5), st.integers(3, 20), st.booleans())
 @example(batch=2, rows=3, columns=9, channels=5, attention=True)  # two strips, and programs that span two images
 def test_odd_dppb(launches, long_loops, batch, rows, columns, channels, attention):
@@ -106,7 +107,9 @@ def test_rolling_route_to_fp32_precision(op, batch, height, width, half, launche
     assert "dconv_fold_kernel" in launches
 
 
-@pytest.mark.parametrize(("channels", "heads"), [(48, 1), (96, 1), (96, 2), (192, 4)])
+@pytest.mark.parametrize(
+    ("channels", "heads"), [(48, 1), (96, 1), (96, 2), pytest.param(192, 4, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("mode", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_restormer_widths(channels, heads, mode, launches):
     run(cases.denoising_block(1, 4, 11, channels, heads), MODES[mode])
@@ -118,7 +121,7 @@ def test_restormer_widths(channels, heads, mode, launches):
     [
         (32, 64, "fp32"),
         (40, 16, "bf16"),
-        (72, 32, "fp32"),
+        pytest.param(72, 32, "fp32", marks=pytest.mark.slow),
         pytest.param(64, 32, "fp32", marks=pytest.mark.slow),
         pytest.param(128, 16, "bf16", marks=pytest.mark.slow),
     ],
