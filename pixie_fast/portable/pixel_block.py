@@ -10,7 +10,7 @@ from ..kernels.layout import as_map, as_pixels, channels_last
 from ..precision import autocast, residual_stream, widen
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights, SCCWeights
 from ..sweep import sweep
-from ..tiles import Cut, Tile, cover
+from ..tiles import Cut, Tile, cover, whole
 from .denoise import mdta
 from .field import TOKENS, Field
 from .layers import gelu_, pointwise, prepared
@@ -36,11 +36,17 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    """On whole maps in any layout. `modulate` is five times slower on planar ones."""
-    wide = widen(x)
-    squares = wide.square()
-    normed = torch.mul(wide, torch.rsqrt(squares.mean(1, keepdim=True) + eps), out=squares if may_overwrite() else None)
-    return add_product_(shift, scale, normed.to(x.dtype))
+    """In any layout: `modulate` is five times slower on planar maps. Only backward has enough maps to repay tiles."""
+
+    def step(tile: Tile, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        wide = widen(x)
+        squares = wide.square()
+        inverse_rms = torch.rsqrt(squares.mean(1, keepdim=True) + eps)
+        normed = torch.mul(wide, inverse_rms, out=squares if may_overwrite() else None)
+        return add_product_(shift, scale, normed.to(x.dtype))
+
+    tiled = x.requires_grad and torch.is_grad_enabled() and x.stride(1) == 1  # tiles are joined channels-last
+    return sweep(step, cover(x) if tiled else [whole(x)], [(t, Cut(1)) for t in (x, scale, shift)], [], Cut(1))
 
 
 def matrix_and_bias(weight: Tensor, bias: Tensor) -> list[Tensor]:

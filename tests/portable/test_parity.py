@@ -20,6 +20,7 @@ FP32 = MODES["fp32"]
 # The size of each case, and bytes that cut it into tiles with every mix of borders.
 TILED = {
     "modulation_field": ((2, 80, 96, 8), 32768),
+    "rms_norm_modulate": ((2, 25, 28, 16), 4096),
     "scc_attention": ((2, 80, 96, 8), 32768),
     "dppb": ((2, 80, 96, 8), 32768),
     "layer_norm_mdta": ((2, 25, 28, 16, 2), 4096),
