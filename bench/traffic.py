@@ -94,7 +94,7 @@ def hidden_launches(operator: Any, args: Any, out: Any) -> Iterator[Launch]:
         if is_channels_last(x) and not is_channels_last(grad):
             yield Launch("layout copy", 2 * size(grad))
         yield from (Launch("gradient", size(grad)) for need in (need_x and need_weight, need_bias) if need)
-    elif operator is aten.addmm and args[0].dim() == 2:
+    elif operator is aten.addmv or (operator is aten.addmm and args[0].dim() == 2):
         yield Launch("copy", 2 * size(out))
     elif operator is aten.constant_pad_nd:
         yield Launch("fill", size(out))

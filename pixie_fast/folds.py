@@ -32,7 +32,7 @@ def embedding(mrpe: reference.MRPE) -> tuple[Tensor, Tensor]:
     weights[0], weights[1] = F.pad(weights[0], (0, 0, 2, 2, 2, 2)), F.pad(weights[1], (0, 0, 1, 1, 1, 1))
     mix, mix_bias = weight_and_bias(mrpe.mix)
     weight = as_kernel(mix.flatten(1) @ torch.cat(weights).flatten(1), 5)
-    return weight, F.linear(torch.cat(biases)[None], mix.flatten(1), mix_bias)[0]
+    return weight, torch.addmv(mix_bias, mix.flatten(1), torch.cat(biases))  # Inductor 2.11 takes no view as a bias
 
 
 def by_sub_pixel(up: Up) -> Tensor:
