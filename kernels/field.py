@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import block, cdiv, dense, kernel, launch, precision
-from .layout import channels_last, new_map
+from .layout import channels_last, new_field
 from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 
 
@@ -203,10 +203,6 @@ def tabulate(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
         CHANNELS=channels, PATCH=patch, BLOCK_T=block_t, BLOCK_C=block_c,
     )  # fmt: skip
     return knots
-
-
-def new_field(m: Tensor, patch: int) -> Tensor:
-    return new_map(m, m.shape[0], m.shape[1], m.shape[2] * patch, m.shape[3] * patch)
 
 
 def field_forward(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:

@@ -20,3 +20,7 @@ def as_map(pixels: Tensor) -> Tensor:
 def new_map(like: Tensor, *shape: int) -> Tensor:
     """An uninitialised channels-last map, by default of the shape of `like`."""
     return torch.empty(shape or like.shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
+def new_field(m: Tensor, patch: int) -> Tensor:
+    return new_map(m, m.shape[0], m.shape[1], m.shape[2] * patch, m.shape[3] * patch)

@@ -65,6 +65,15 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
+def one_thread():
+    """On several threads, torch picks a CPU's 1 x 1 convolution by size, and compiles again at its threshold."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def long_loops(monkeypatch):
     """Few programs share each sum, so that a small input takes several trips round every loop."""
     monkeypatch.setattr(launch, "SUM_PROGRAMS", 2)

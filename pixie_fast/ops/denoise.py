@@ -11,6 +11,7 @@ from ..reference.functional import GDFNWeights, MDTAWeights
 from .checks import check_gdfn, check_like, check_map, check_mdta
 from .dispatch import use_triton, wants_triton, width_gap
 from .registry import Grads, Op, Tensors, autocast_matrices
+from .tiled import Tiled, keeps_tiles
 
 MAX_CHANNELS = 512
 MAX_HEAD = 128
@@ -24,6 +25,8 @@ def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeight
     gap = width_gap(x.shape[1], MAX_CHANNELS) or width_gap(head, MAX_HEAD, "channels in a head")
     if use_triton("layer_norm_mdta", x, gap):
         return LayerNormMDTA.call([residual_stream(x), weight, bias, *autocast_matrices(weights)], [])[0]
+    if keeps_tiles(x):
+        return TiledMDTA.apply([residual_stream(x), weight, bias, *weights])
     return portable.layer_norm_mdta(x, weight, bias, weights)
 
 
@@ -33,6 +36,8 @@ def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeight
     check_gdfn(x, weights)
     if use_triton("layer_norm_gdfn", x, width_gap(x.shape[1], MAX_CHANNELS)):
         return LayerNormGDFN.call([residual_stream(x), weight, bias, *autocast_matrices(weights)], [])[0]
+    if keeps_tiles(x):
+        return TiledGDFN.apply([residual_stream(x), weight, bias, *weights])
     return portable.layer_norm_gdfn(x, weight, bias, weights)
 
 
@@ -46,6 +51,8 @@ def denoising_block(
     check_norm(x, *ffn[:2])
     check_mdta(x, attention[2], x.shape[1])
     check_gdfn(x, ffn[2])
+    if keeps_tiles(x):
+        return TiledBlock.apply([residual_stream(x), *attention[:2], *attention[2], *ffn[:2], *ffn[2]])
     return portable.denoising_block(x, attention, ffn)
 
 
@@ -86,3 +93,22 @@ class LayerNormGDFN(Op, name="layer_norm_gdfn"):
         from ..kernels.gdfn import Norm, gdfn_backward
 
         return gdfn_backward(grad, saved[0], Norm(*saved[1:3]), GDFNWeights(*saved[3:]), needs)
+
+
+class TiledMDTA(Tiled, name="tiled_layer_norm_mdta"):
+    @staticmethod
+    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
+        return portable.layer_norm_mdta(inputs[0], inputs[1], inputs[2], MDTAWeights(*inputs[3:]))
+
+
+class TiledGDFN(Tiled, name="tiled_layer_norm_gdfn"):
+    @staticmethod
+    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
+        return portable.layer_norm_gdfn(inputs[0], inputs[1], inputs[2], GDFNWeights(*inputs[3:]))
+
+
+class TiledBlock(Tiled, name="tiled_denoising_block"):
+    @staticmethod
+    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
+        attention = inputs[1], inputs[2], MDTAWeights(*inputs[3:7])
+        return portable.denoising_block(inputs[0], attention, (inputs[7], inputs[8], GDFNWeights(*inputs[9:])))

@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
+from ..kernels.layout import new_field
 from ..precision import autocast
 from ..reference.functional import PATCH
 from .checks import check_like, check_map, check_patch
 from .dispatch import use_triton
 from .registry import Grads, Op, Tensors
+from .tiled import Tiled, keeps_tiles
 
 PATCHES = (8, 16, 32)
 
@@ -22,6 +24,8 @@ def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int = PATCH
     check_patch(patch)
     if use_triton("modulation_field", m, None if patch in PATCHES else "the kernels take a patch of 8, 16 or 32"):
         return ModulationField.call([autocast(m), weight, bias], [patch])[0]
+    if keeps_tiles(m):
+        return TiledField.apply([autocast(m), weight, bias], patch)
     return portable.modulation_field(m, weight, bias, patch)
 
 
@@ -35,8 +39,6 @@ class ModulationField(Op, name="modulation_field"):
 
     @staticmethod
     def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        from ..kernels.field import new_field
-
         return [new_field(inputs[0], options[0])]
 
     @staticmethod
@@ -45,3 +47,14 @@ class ModulationField(Op, name="modulation_field"):
 
         m, weight, bias = saved
         return field_backward(grad, m, weight, bias, options[0], needs)
+
+
+class TiledField(Tiled, name="tiled_modulation_field"):
+    @staticmethod
+    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
+        m, weight, bias = inputs
+        return portable.modulation_field(m, weight, bias, options[0])
+
+    @staticmethod
+    def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:
+        return [new_field(inputs[0], options[1])]

@@ -18,6 +18,7 @@ from .field import modulation_field
 from .modulate import gated_residual, rms_norm_modulate
 from .registry import Grads, Op, Tensors, autocast_matrices
 from .scc import scc_attention, scc_gap
+from .tiled import Tiled, keeps_tiles
 
 MAX_CHANNELS = 128  # a wider row of pixels does not fit in registers
 
@@ -29,8 +30,9 @@ def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     continuous = weights.smooth_weight is not None
     fits = x.shape[1] <= MAX_CHANNELS and (weights.attention is None or scc_gap(weights.attention) is None)
     if continuous and fits and use_triton("dppb", x):
-        flat = autocast_matrices([*weights.smooth, *weights.ffn, *(weights.attention or ())])
-        return DPPB.call([residual_stream(x), autocast(m), *flat], [])[0]
+        return DPPB.call([residual_stream(x), autocast(m), *autocast_matrices(flatten(weights))], [])[0]
+    if continuous and not wants_triton(x) and keeps_tiles(x):
+        return TiledDPPB.apply([residual_stream(x), m, *flatten(weights)])
     if not wants_triton(x) and not torch.compiler.is_compiling():
         return portable.dppb(x, m, weights)
 
@@ -43,6 +45,10 @@ def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     if weights.attention is not None:
         x = gated_residual(x, chunks[2], scc_attention(rms_norm_modulate(x, chunks[0], chunks[1]), weights.attention))
     return gated_residual(x, chunks[-1], functional.ffn(rms_norm_modulate(x, chunks[-3], chunks[-2]), *weights.ffn))
+
+
+def flatten(weights: DPPBWeights) -> Tensors:
+    return [*weights.smooth, *weights.ffn, *(weights.attention or ())]
 
 
 def bundle(flat: Tensors) -> DPPBWeights:
@@ -70,3 +76,11 @@ class DPPB(Op, name="dppb"):
         from ..kernels.dppb_backward import dppb_backward
 
         return dppb_backward(grad, saved[0], saved[1], bundle(saved[2:]), saved[len(needs) :], needs)
+
+
+class TiledDPPB(Tiled, name="tiled_dppb"):
+    maps = 2
+
+    @staticmethod
+    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
+        return portable.dppb(inputs[0], inputs[1], bundle(inputs[2:]))

@@ -87,11 +87,7 @@ def test_the_output_has_the_images_layout(layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_fullgraph_with_dynamic_shapes(compiler, launches, long_loops, request):
-    """On several threads, torch picks a CPU's 1 x 1 convolution by size, and compiles again at its threshold."""
-    threads = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(threads))
-    torch.set_num_threads(1)
+def test_fullgraph_with_dynamic_shapes(compiler, launches, long_loops, one_thread):
     torch.compiler.reset()
     fast = tiny(depth=1, denoise=False).fast()
     compiled = torch.compile(fast, fullgraph=True, dynamic=True, backend=compiler)

@@ -189,7 +189,8 @@ def test_opcheck(op, launches):
 
 
 def test_every_registered_op_is_covered():
-    assert {name for name in torch.ops.pixie_fast if not name.endswith("_backward")} == set(SMALL)
+    on_triton = {name for name in torch.ops.pixie_fast if not name.startswith("tiled_")}
+    assert {name.removesuffix("_backward") for name in on_triton} == set(SMALL)
 
 
 @every_op

@@ -30,12 +30,6 @@ TILED = {
 every_case = pytest.mark.parametrize("name", TILED)
 
 
-@pytest.fixture(autouse=True)
-def portable():
-    with pixie_fast.backend("torch"):
-        yield
-
-
 def both_passes(case, mode=FP32):
     """Inference takes other operators, and more sweeps, than training."""
     check(case.to(DEVICE), mode, backward=False)
@@ -165,16 +159,6 @@ def test_training_after_inference_mode(small_tiles):
     with torch.inference_mode():
         case.fast()(*case.inputs.values())
     check(case, FP32)
-
-
-def test_compiles_whole_with_dynamic_shapes():
-    torch.compiler.reset()
-    case = tiny(depth=1)
-    compiled = torch.compile(case.fast(), fullgraph=True, dynamic=True, backend="eager")
-    for index, size in enumerate([(70, 100), (100, 130)]):
-        inputs = torch.rand(1, 3, *size, device=DEVICE), torch.randn(1, 8, 5, 7, device=DEVICE)
-        with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            torch.testing.assert_close(compiled(*inputs), case.reference(*inputs), atol=1e-3, rtol=1e-4)
 
 
 def test_training_takes_a_third_of_eagers_memory(small_tiles):

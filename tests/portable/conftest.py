@@ -1,0 +1,9 @@
+import pytest
+
+import pixie_fast
+
+
+@pytest.fixture(autouse=True)
+def portable():
+    with pixie_fast.backend("torch"):
+        yield
