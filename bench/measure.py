@@ -28,6 +28,7 @@ class Settings:
     duration: float  # seconds of samples for each measurement
     threads: int | None = None  # on a CPU; None leaves torch's choice
     layout: str | None = None  # of our inputs; None is channels-last maps and a planar image
+    compiled: bool = False  # whether ours goes through torch.compile too
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -39,10 +40,11 @@ def describe(settings: Settings) -> dict[str, Any]:
         name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.processor())
         threads = settings.threads or torch.get_num_threads()
         hardware = f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
+    backend = "triton" if settings.device.type == "cuda" else "portable path"
     packages = ["torch", "timm"] + ["triton"] * (platform.system() == "Linux")
     return {
         "hardware": hardware,
-        "backend": "triton" if settings.device.type == "cuda" else "portable path",
+        "backend": backend + " under torch.compile" * settings.compiled,
         "mode": settings.mode,
         "layout": settings.layout,
         "cuda_graphs": settings.graphs,
@@ -100,7 +102,7 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     module: Any = case.fast() if variant == OURS else case.reference
     inputs = [x.detach().requires_grad_(workload.backward and not case.whole_model) for x in case.inputs.values()]
     leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
-    if variant in COMPILED:
+    if variant in COMPILED or (variant == OURS and settings.compiled):
         tuning = "max-autotune-no-cudagraphs" if variant == "max-autotune" else "default"
         module = torch.compile(module, mode=tuning, dynamic=False)
 

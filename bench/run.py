@@ -63,6 +63,7 @@ def main(
     seconds: Annotated[float | None, typer.Option(min=0, help="Time to sample each row for. Default: 1.")] = None,
     mode: Annotated[str | None, typer.Option(help=f"{', '.join(MODES)}. Default: bf16 on a GPU, else fp32.")] = None,
     layout: Annotated[str | None, typer.Option(help=f"Of our inputs: {', '.join(LAYOUTS)}.")] = None,
+    compiled: Annotated[bool, typer.Option("--compiled", help="Pass pixie_fast through torch.compile too.")] = False,
     graphs: Annotated[bool, typer.Option(help="On a GPU, replay every variant as a CUDA graph.")] = True,
     timings: Annotated[bool, typer.Option(help="Take the timings.")] = True,
     counts: Annotated[bool | None, typer.Option(help="Count the kernels' costs. Default: if there is no GPU.")] = None,
@@ -75,7 +76,8 @@ def main(
     """Checks parity, then times pixie_fast beside eager PyTorch and torch.compile."""
     gpu, cases, variants = torch.cuda.is_available(), case or [], variant or []
     device, duration = torch.device("cuda" if gpu else "cpu"), seconds or (0.2 if quick else 1)
-    settings = Settings(device, mode or ("bf16" if gpu else "fp32"), gpu and graphs, duration, threads, layout)
+    mode = mode or ("bf16" if gpu else "fp32")
+    settings = Settings(device, mode, gpu and graphs, duration, threads, layout, compiled)
     one_of("--case", cases, CASES)
     one_of("--variant", variants, plan.VARIANTS)
     one_of("--mode", [settings.mode], MODES)

@@ -69,6 +69,14 @@ def test_our_inputs_come_in_the_chosen_layout(monkeypatch, layout, planar):
     assert seen == {planar}
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ours_is_compiled_only_on_request(monkeypatch, compiled):
+    seen = []
+    monkeypatch.setattr(torch, "compile", lambda module, **options: seen.append(module.fast) or module)
+    measure.time_variant(WORKLOAD, plan.OURS, replace(SETTINGS, compiled=compiled))
+    assert seen == [True] * compiled
+
+
 def test_out_of_memory_is_a_row():
     huge = plan.Workload("gated_residual", (1 << 20, 1 << 12, 1 << 12), backward=False)
     assert measure.measure(huge, "eager", SETTINGS) == {"status": "out of memory"}
