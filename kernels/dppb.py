@@ -20,7 +20,7 @@ from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights
 from .activations import rms_normalise
 from .ffn import ffn, ffn_arguments
 from .field import field, open_row, open_strip, strip_settings, tabulate
-from .launch import block, cdiv, has_large_tiles, kernel, launch, new_sums, precision, splits
+from .launch import block, cdiv, has_large_tiles, is_amd, kernel, launch, new_sums, precision, splits
 from .layout import channels_last, new_map
 from .scc import Compaction
 from .tiles import dot, load_pixels, load_tile, store_pixels, widen
@@ -182,6 +182,11 @@ def sweep_settings(x: Tensor, m: Tensor) -> tuple[dict[str, Any], int]:
     return tile_settings(x, m, 2, 4), 128 // m.element_size() // (1 if row_bytes <= 256 else 2)
 
 
+def slice_fits(m: Tensor, block_c: int, dim: int) -> bool:
+    """Whether a program can keep its slice of SCC's weights on the chip. On AMD, Triton 3.6 spills a wider row's."""
+    return PATCH * block_c * block(dim) * m.element_size() <= 32768 and (block_c <= 32 or not is_amd(m))
+
+
 def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ...]:
     """The result, then what SCC's backward needs. The dots run in the dtype of `m`."""
     x, out, (batch, _, height, width) = channels_last(x), new_map(x), m.shape
@@ -199,7 +204,7 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
     if weights.attention is not None:
         scc = Compaction(x.shape, weights.attention, PATCH)
         early, knots = knots.tensor_split([2 * x.shape[1]], dim=-1)
-        if PATCH * settings["BLOCK_C"] * block(dim) * m.element_size() <= 32768:  # a weight's slice fits on the chip
+        if slice_fits(m, settings["BLOCK_C"], dim):
             partials = new_sums(x, PATCH, scc.tokens, dim)
             launch(dppb_compress_kernel, grid, x, early, scc.weights.compress_weight, partials, *sizes, **settings)
             saved = scc.mix(partials)

@@ -78,14 +78,13 @@ def dppb_ffn_bwd_kernel(
     values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
     u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
     weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
-    if BLOCK_C > 64:  # one sum at a time
-        store_pixels(ffn(u, None, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0], result, at, channel, CHANNELS)
     gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
     d_value = (widen(load_pixels(grad, at, channel, CHANNELS)) * gate).to(knots.dtype.element_ty)
     value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
-    if BLOCK_C <= 64:
-        store_pixels(value, result, at, channel, CHANNELS)
     store_pixels(d_u, d_modulated, at, channel, CHANNELS)
+    if BLOCK_C > 64:  # one sum at a time: the compiler drops the first call's
+        value = ffn(u, None, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
+    store_pixels(value, result, at, channel, CHANNELS)
 
 
 @kernel

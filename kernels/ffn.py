@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..reference.functional import DPPBWeights
 from .activations import gelu
-from .launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, splits
+from .launch import Grads, block, cdiv, dense, is_amd, kernel, launch, new_sums, precision, splits
 from .partial_sums import weight_grad
 from .tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
@@ -107,7 +107,9 @@ def ffn_arguments(weights: DPPBWeights) -> tuple[Tensor, Tensor, Tensor, Tensor,
 def ffn_weight_grads(u: Tensor, grad: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]) -> Grads:
     """The gradients of the four weights, from the FFN's input and the gradient of its output."""
     (hidden, channels), block_c = weights[0].shape[:2], block(u.shape[1])
-    block_p, block_h = block(2048 // block_c, 64), max(64, block_c) if u.element_size() == 2 else 32
+    block_p, block_h = block(2048 // block_c, 64), 64 if u.element_size() == 2 else 32
+    if u.element_size() == 2 and not is_amd(u):  # where more warps can share a larger block
+        block_h = max(block_h, block_c)
     count, blocks = u.numel() // channels, cdiv(hidden, block_h)
     programs = splits(cdiv(count, 8 * block_p), blocks)
     partials = [new_sums(u, programs, w.numel()) if need else None for w, need in zip(weights, needs, strict=True)]

@@ -43,14 +43,18 @@ def gdfn_fwd_kernel(
     for step in range(steps):
         place = stepped(start, step, TILE_W, ROLLING)
         window = slide_window(window, source, place, CHANNELS, ROLLING)
-        total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+        if ROLLING:  # each route takes the residual where it costs the fewest registers
+            total = widen(load_pixels(residual, pixels(place), channel, CHANNELS))
+        else:
+            total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
         for first in range(0, PADDED, BLOCK_H):
             within = first + tl.arange(0, BLOCK_H)
             a, b = dconv_pair(source, window, place, 0, 1, first, BLOCK_H, GROUPS, PADDED, ROLLING, PRECISION)
             weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
             total = dot(gelu(a, weights.dtype)[0] * b, tl.trans(weights), total, PRECISION)
         at = pixels(place)
-        total += widen(load_pixels(residual, at, channel, CHANNELS))
+        if not ROLLING:
+            total += widen(load_pixels(residual, at, channel, CHANNELS))
         store_pixels(total, out, at, channel, CHANNELS)
 
 

@@ -37,6 +37,10 @@ def family(device: torch.device) -> str:
     return "amd" if torch.version.hip else "hopper" if torch.cuda.get_device_capability(device)[0] == 9 else "nvidia"
 
 
+def is_amd(x: Tensor) -> bool:
+    return family(x.device) == "amd"
+
+
 def has_large_tiles(x: Tensor) -> bool:
     return family(x.device) == "hopper" and x.element_size() == 2
 
