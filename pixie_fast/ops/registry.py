@@ -77,7 +77,7 @@ def register(op: type[Op], name: str) -> Any:
         return results, None if ctx.options else []
 
     def refuse(ctx: Any, grads: Grads) -> None:
-        raise NotImplementedError(f"{name} has no second derivative on Triton; run it under backend('torch')")
+        raise NotImplementedError(f"{name} has no second derivative; run it uncompiled, under backend('torch')")
 
     forward.register_autograd(differentiate, setup_context=save)
     backward.register_autograd(refuse)

@@ -15,7 +15,8 @@ AUTOCASTS = (None, torch.bfloat16, torch.float16)
 
 def keeps_tiles(x: Tensor) -> bool:
     """An exported program gets plain operators, so that it runs without this package."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting() and x.is_cpu
+    exporting = torch.compiler._is_exporting_flag  # torch 2.11's compiler takes `is_exporting()` to be always true
+    return torch.compiler.is_compiling() and not exporting and x.is_cpu
 
 
 class Tiled(Op):
