@@ -2,7 +2,7 @@
 
 from setuptools import setup
 
-PARTS = ("ops", "portable", "enhancing", "training", "evaluation", "kernels", "reference")
+PARTS = ("core", "ops", "portable", "enhancing", "training", "evaluation", "kernels", "kernels.common", "reference")
 
 setup(
     packages=["pixie_fast", *(f"pixie_fast.{name}" for name in PARTS)],

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 import pixie_fast
-from pixie_fast.kernels import launch
+from pixie_fast.kernels.common import launch
 from pixie_fast.ops import dispatch
 
 from .cases import Case

@@ -10,7 +10,7 @@ from unittest import mock
 from triton.errors import TritonError
 from triton.runtime.jit import KernelInterface
 
-from pixie_fast.kernels import launch as launching
+from pixie_fast.kernels.common import launch as launching
 
 from . import compiler, timing
 from .cases import Case

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from .activations import gelu
-from .launch import Grads, block, cdiv, kernel, launch, new_sums, splits
-from .layout import channels_last, new_map
-from .partial_sums import weight_grad
-from .tiles import load_tile, load_vector, store_tile
+from ..core.layout import channels_last, new_map
+from .common.activations import gelu
+from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, splits
+from .common.partial_sums import weight_grad
+from .common.tiles import load_tile, load_vector, store_tile
 
 
 @kernel

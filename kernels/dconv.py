@@ -17,12 +17,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import new_map
 from ..reference.functional import LAYER_NORM_EPS
-from .activations import centre, rms_normalise
-from .launch import block, cdiv, dense, kernel, launch, new_sums, precision, splits
-from .layout import new_map
-from .places import is_inside, moved, pixels
-from .tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_tile, widen
+from .common.activations import centre, rms_normalise
+from .common.launch import block, cdiv, dense, kernel, launch, new_sums, precision, splits
+from .common.places import is_inside, moved, pixels
+from .common.tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_tile, widen
 
 EPS = tl.constexpr(LAYER_NORM_EPS)
 SLACK = tl.constexpr(128)  # the most by which a tile overhangs its group

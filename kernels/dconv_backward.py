@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from .activations import centre, rms_normalise, rms_normalise_grad
+from ..core.layout import new_map
+from .common.activations import centre, rms_normalise, rms_normalise_grad
+from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, splits
+from .common.partial_sums import weight_grad
+from .common.places import moved, pixels, program_place, stepped
+from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 from .dconv import EPS, Dconv, Norm, Source, unpadded
-from .launch import Grads, block, cdiv, kernel, launch, new_sums, splits
-from .layout import new_map
-from .partial_sums import weight_grad
-from .places import moved, pixels, program_place, stepped
-from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 
 
 @kernel

@@ -16,14 +16,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import channels_last, new_map
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights
-from .activations import rms_normalise
+from .common.activations import rms_normalise
+from .common.launch import block, cdiv, has_large_tiles, is_amd, kernel, launch, new_sums, precision, splits
+from .common.tiles import dot, load_pixels, load_tile, store_pixels, widen
 from .ffn import ffn, ffn_arguments
 from .field import field, open_row, open_strip, strip_settings, tabulate
-from .launch import block, cdiv, has_large_tiles, is_amd, kernel, launch, new_sums, precision, splits
-from .layout import channels_last, new_map
 from .scc import Compaction
-from .tiles import dot, load_pixels, load_tile, store_pixels, widen
 
 EPS = tl.constexpr(RMS_NORM_EPS)
 

@@ -12,16 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import channels_last, new_map
 from ..reference.functional import PATCH, DPPBWeights
-from .activations import rms_normalise, rms_normalise_grad
+from .common.activations import rms_normalise, rms_normalise_grad
+from .common.launch import Grads, block, cdiv, kernel, launch
+from .common.tiles import load_pixels, side_by_side, store_pixels, widen
 from .dppb import EPS, add_attention, modulate, sweep_settings, tile_settings
 from .ffn import ffn, ffn_arguments, ffn_weight_grads
 from .field import band_programs, field, open_row, open_strip, program_band, tabulate
 from .field_backward import add_field_grad, knot_slot, knots_backward, new_knot_grads, store_sums
-from .launch import Grads, block, cdiv, kernel, launch
-from .layout import channels_last, new_map
 from .scc import Compaction
-from .tiles import load_pixels, side_by_side, store_pixels, widen
 
 NO_FFN = (None, None, None, None, 0)
 

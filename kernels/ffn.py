@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import DPPBWeights
-from .activations import gelu
-from .launch import Grads, block, cdiv, dense, is_amd, kernel, launch, new_sums, precision, splits
-from .partial_sums import weight_grad
-from .tiles import dot, load_pixels, load_tile, load_vector, store_tile
+from .common.activations import gelu
+from .common.launch import Grads, block, cdiv, dense, is_amd, kernel, launch, new_sums, precision, splits
+from .common.partial_sums import weight_grad
+from .common.tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
 
 @triton.jit

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import block, cdiv, dense, kernel, launch, precision
-from .layout import channels_last, new_field
-from .tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
+from ..core.layout import channels_last, new_field
+from .common.launch import block, cdiv, dense, kernel, launch, precision
+from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 
 
 @triton.jit

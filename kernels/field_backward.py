@@ -10,6 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import channels_last, new_map
+from .common.launch import Grads, block, cdiv, kernel, launch, new_sums
+from .common.partial_sums import weight_grad
+from .common.tiles import dot, load_pixels, load_tile, load_vector, store_tile
 from .field import (
     band_programs,
     between_knots,
@@ -21,10 +25,6 @@ from .field import (
     program_band,
     widest_strip,
 )
-from .launch import Grads, block, cdiv, kernel, launch, new_sums
-from .layout import channels_last, new_map
-from .partial_sums import weight_grad
-from .tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
 
 @triton.jit

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import channels_last, new_map
 from ..reference.functional import GDFNWeights
-from .activations import gelu
+from .common.activations import gelu
+from .common.launch import Grads, block, cdiv, has_large_tiles, kernel, launch, new_sums
+from .common.partial_sums import weight_grad
+from .common.places import pixels, program_place, stepped
+from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 from .dconv import Dconv, Norm, dconv_pair, open_window, slide_window
 from .dconv_backward import dconv_backward
-from .launch import Grads, block, cdiv, has_large_tiles, kernel, launch, new_sums
-from .layout import channels_last, new_map
-from .partial_sums import weight_grad
-from .places import pixels, program_place, stepped
-from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 
 
 @kernel

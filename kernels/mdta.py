@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import channels_last, new_map
 from ..reference.functional import L2_NORM_EPS, MDTAWeights
+from .common.launch import block, cdiv, kernel, launch, new_sums
+from .common.partial_sums import sum_partials
+from .common.places import pixels, program_place, stepped
+from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, slide_window
-from .launch import block, cdiv, kernel, launch, new_sums
-from .layout import channels_last, new_map
-from .partial_sums import sum_partials
-from .places import pixels, program_place, stepped
-from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 
 EPS = tl.constexpr(L2_NORM_EPS)
 

@@ -6,15 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import channels_last
 from ..reference.functional import MDTAWeights
+from .common.launch import Grads, block, cdiv, kernel, launch, new_sums
+from .common.partial_sums import sum_partials, weight_grad
+from .common.places import pixels, program_place, stepped
+from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile
 from .dconv import Norm, dconv
 from .dconv_backward import dconv_backward
-from .launch import Grads, block, cdiv, kernel, launch, new_sums
-from .layout import channels_last
 from .mdta import EPS, head_columns, head_tile, qkv_dconv, summary_of
-from .partial_sums import sum_partials, weight_grad
-from .places import pixels, program_place, stepped
-from .tiles import dot, load_pixels, load_tile, store_pixels, store_tile
 
 
 @kernel

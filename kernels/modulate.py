@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .activations import rms_normalise, rms_normalise_grad
-from .launch import Grads, block, cdiv, kernel, launch
-from .layout import channels_last
+from ..core.layout import channels_last
+from .common.activations import rms_normalise, rms_normalise_grad
+from .common.launch import Grads, block, cdiv, kernel, launch
 
 TILE = 2048  # elements of each map in one program
 

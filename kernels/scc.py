@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..core.layout import channels_last, new_map
 from ..reference.functional import SCCWeights
-from .launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, splits
-from .layout import channels_last, new_map
+from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, splits
+from .common.partial_sums import add_partials, weight_grad
+from .common.tiles import dot, load_tile, load_vector, store_tile
 from .mdta import attend, new_summary, qkv_dconv
 from .mdta_backward import mdta_backward
-from .partial_sums import add_partials, weight_grad
-from .tiles import dot, load_tile, load_vector, store_tile
 
 
 @triton.jit

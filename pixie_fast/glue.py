@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import folds, ops, reference
-from .kernels.layout import as_map, as_pixels, channels_last
+from .core.layout import as_map, as_pixels, channels_last
 from .ops.dispatch import wants_triton
 from .portable.layers import gelu_, pointwise, prepared
 from .precision import autocast

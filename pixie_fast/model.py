@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from . import checkpoint, folds, glue, reference
 from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
-from .kernels.layout import channels_last
+from .core.layout import channels_last
 from .ops.dispatch import wants_triton
 from .portable.encoder import fast_products
 from .reference.model import Up, pad, patch_grids

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from .kernels.layout import as_pixels, channels_last
+from .core.layout import as_pixels, channels_last
 from .precision import widen
 from .sweep import sweep
 from .tiles import Cut, Tile, cover, whole

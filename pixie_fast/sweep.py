@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels.layout import new_map
+from .core.layout import new_map
 from .precision import widen, without_autocast
 from .tiles import Cut, Tile
 

@@ -15,7 +15,7 @@ from triton.runtime.jit import KernelInterface
 
 import pixie_fast
 from pixie_fast import tiles
-from pixie_fast.kernels import launch
+from pixie_fast.kernels.common import launch
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=5, suppress_health_check=list(HealthCheck)

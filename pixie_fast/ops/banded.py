@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from ..core.layout import channels_last
 from ..kernels import gdfn, mdta
 from ..kernels.dconv import Dconv, Norm, rolls
-from ..kernels.layout import channels_last
 from ..reference.functional import GDFNWeights, MDTAWeights
 from ..sweep import Plan
 from ..tiles import Cut, Tile, bands

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
-from ..kernels.layout import new_field
+from ..core.layout import new_field
 from ..precision import autocast
 from ..reference.functional import PATCH
 from .checks import check_like, check_map, check_patch

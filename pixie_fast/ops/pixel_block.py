@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import portable
-from ..kernels.layout import channels_last
+from ..core.layout import channels_last
 from ..precision import autocast, residual_stream
 from ..reference import functional
 from ..reference.functional import PATCH, DPPBWeights, SCCWeights

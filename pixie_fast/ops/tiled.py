@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.layout import channels_last
+from ..core.layout import channels_last
 from ..reference.model import autocast_dtype
 from .registry import Grads, Op, Tensors
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.layout import as_map, as_pixels, channels_last
+from ..core.layout import as_map, as_pixels, channels_last
 from ..precision import residual_stream, widen, without_autocast
 from ..reference.functional import L2_NORM_EPS, GDFNWeights, MDTAWeights
 from ..sweep import sweep

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..kernels.layout import as_map, as_pixels
+from ..core.layout import as_map, as_pixels
 from ..precision import without_autocast
 from ..reference.model import autocast_dtype
 from ..sweep import hold_heap

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.layout import as_map, as_pixels, channels_last
+from ..core.layout import as_map, as_pixels, channels_last
 from ..precision import autocast, widen
 from ..reference import functional
 from ..sweep import sweep

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.layout import as_map, as_pixels
+from ..core.layout import as_map, as_pixels
 from ..precision import autocast, widen
 from ..reference.functional import LAYER_NORM_EPS
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.layout import as_map, as_pixels, channels_last
+from ..core.layout import as_map, as_pixels, channels_last
 from ..precision import autocast, residual_stream, widen
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights, SCCWeights
 from ..sweep import sweep

@@ -50,7 +50,7 @@ def assert_fits(found, target, mode):
 
 
 def all_kernels():
-    modules = pkgutil.iter_modules(pixie_fast.kernels.__path__, "pixie_fast.kernels.")
+    modules = pkgutil.walk_packages(pixie_fast.kernels.__path__, "pixie_fast.kernels.")
     return {
         name for module in modules for name in vars(importlib.import_module(module.name)) if name.endswith("_kernel")
     }

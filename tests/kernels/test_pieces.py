@@ -6,8 +6,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from pixie_fast.kernels.activations import gelu
-from pixie_fast.kernels.tiles import round_to_tf32
+from pixie_fast.kernels.common.activations import gelu
+from pixie_fast.kernels.common.tiles import round_to_tf32
 
 from ..support import DEVICE
 

@@ -137,7 +137,7 @@ import torch, pixie_fast
 model = pixie_fast.PixIE(encoder=None, width=8, token_dim=4)
 image, tokens = torch.rand(1, 3, 20, 30), torch.rand(1, 4, 2, 2)
 model(image, tokens).sum().backward()
-assert {{name for name in sys.modules if name.startswith("pixie_fast.kernels.")}} == {{"pixie_fast.kernels.layout"}}
+assert {{name for name in sys.modules if name.startswith("pixie_fast.kernels.")}} == {{"pixie_fast.core.layout"}}
 try:
     with pixie_fast.backend("triton"):
         model(image, tokens)

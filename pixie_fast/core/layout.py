@@ -1,4 +1,4 @@
-"""The layout of maps. The portable path shares it, so this is the one module here that needs no Triton."""
+"""The layout of maps: channels-last."""
 
 import torch
 from torch import Tensor

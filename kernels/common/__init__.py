@@ -1,0 +1,1 @@
+"""What the kernels share: tiles, activations, partial sums and the launch itself."""

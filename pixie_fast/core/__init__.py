@@ -1,0 +1,1 @@
+"""Devices, precision, layout and errors: what every other layer may use."""
