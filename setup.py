@@ -2,10 +2,10 @@
 
 from setuptools import setup
 
-PARTS = ("core", "ops", "portable", "enhancing", "training", "evaluation", "kernels", "kernels.common", "reference")
+LAYERS = ("cli", "enhancing", "training", "evaluation", "model", "data", "ops", "portable", "core")
 
 setup(
-    packages=["pixie_fast", *(f"pixie_fast.{name}" for name in PARTS)],
+    packages=["pixie_fast", *(f"pixie_fast.{name}" for name in (*LAYERS, "kernels", "kernels.common", "reference"))],
     package_dir={"pixie_fast.kernels": "kernels", "pixie_fast.reference": "reference"},
     package_data={"pixie_fast": ["py.typed", "sample.jpg", "weights/*"]},
 )

@@ -21,7 +21,7 @@ import typer
 from PIL import Image
 
 import pixie_fast
-from pixie_fast.cli import SAMPLE
+from pixie_fast.cli.enhance import SAMPLE
 from pixie_fast.reference.encoder import DINOV2
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from pixie_fast.files import staged
+from pixie_fast.data.files import staged
 
 from .plan import COMPILED, EAGER, OURS, VARIANTS
 

@@ -24,7 +24,7 @@ from bench.cases import CASES
 from bench.measure import LAYOUTS, Settings, describe, measure
 from bench.parity import MODES
 from bench.worker import Worker
-from pixie_fast.ops.dispatch import HAS_TRITON
+from pixie_fast.ops.routing import HAS_TRITON
 
 
 def one_of(name: str, values: list[str], allowed: Any) -> None:

@@ -21,7 +21,7 @@ from triton.runtime.jit import KernelInterface
 
 import pixie_fast
 from pixie_fast.kernels.common import launch
-from pixie_fast.ops import dispatch
+from pixie_fast.ops import routing
 
 from .cases import Case
 from .parity import Mode
@@ -121,7 +121,7 @@ def recording(target: str = "sm_90", strict: bool = False, recorder: Recorder | 
     family = "amd" if target.startswith("gfx") else "hopper" if target == "sm_90" else "nvidia"
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
-        mock.patch.object(dispatch, "device_gap", lambda device: None),
+        mock.patch.object(routing, "device_gap", lambda device: None),
         mock.patch.object(launch, "family", lambda device: family),
         pixie_fast.backend("triton"),
         recorder,

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import ops, reference
-    from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
     from .enhancing.api import enhance
-    from .model import PixIE, fuse
-    from .ops.dispatch import PortablePathWarning, backend
+    from .model import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA, PixIE, fuse
+    from .ops.routing import PortablePathWarning, backend
     from .reference import EncoderUnavailableError
 
 __all__ = [
@@ -27,12 +26,10 @@ __all__ = [
     "ops",
     "reference",
 ]
-_HOMES = {  # the rest are blocks
-    "PixIE": "model",
-    "fuse": "model",
+_HOMES = {  # the rest are in `model`
     "enhance": "enhancing.api",
-    "backend": "ops.dispatch",
-    "PortablePathWarning": "ops.dispatch",
+    "backend": "ops.routing",
+    "PortablePathWarning": "ops.routing",
     "EncoderUnavailableError": "reference",
 }
 
@@ -43,7 +40,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("ops", "reference"):
         return import_module(f"{__name__}.{name}")
-    return globals().setdefault(name, getattr(import_module(f"{__name__}.{_HOMES.get(name, 'blocks')}"), name))
+    return globals().setdefault(name, getattr(import_module(f"{__name__}.{_HOMES.get(name, 'model')}"), name))
 
 
 def __dir__() -> list[str]:

@@ -38,7 +38,7 @@ class MDTA(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.mdta(x, self.weights)
+        return self.project_out(functional.channel_attention(self.qkv_dwconv(self.qkv(x)), self.temperature))
 
 
 class GDFN(nn.Module):
@@ -56,7 +56,7 @@ class GDFN(nn.Module):
         return functional.GDFNWeights(self.project_in.weight, self.dwconv.weight, self.project_out.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.gdfn(x, self.weights)
+        return self.project_out(functional.gelu_gate(self.dwconv(self.project_in(x))))
 
 
 class LayerNormMDTA(nn.Module):

@@ -23,7 +23,8 @@ class Encoder(nn.Module):
     """A timm vision transformer: `[B, 3, H, W]` in [0, 1] -> the tokens of four layers, `[B, dim, H/16, W/16]`.
 
     The transformer follows `.to()`, but is not a registered submodule: it stays out of `parameters()` and
-    `state_dict()`, and neither `train()` nor `requires_grad_()` can thaw it.
+    `state_dict()`, and neither `train()` nor `requires_grad_()` can thaw it. So no checkpoint can fill it, and it
+    looks after its own values: it keeps them through `to_empty`, and loads them when it leaves the meta device.
     """
 
     vit: Any
@@ -32,13 +33,18 @@ class Encoder(nn.Module):
 
     def __init__(self, name: str = DINOV3, max_tokens: int | None = 8192, pretrained: bool = True) -> None:
         super().__init__()
+        self.name, self.max_tokens, self.pretrained = name, max_tokens, pretrained
+        self.build(pretrained and torch.get_default_device().type != "meta")
+        self.dim: int = len(LAYERS) * self.vit.embed_dim
+
+    def build(self, pretrained: bool) -> None:
         import timm  # takes seconds, and a model without an encoder never needs it
 
         try:
-            vit = timm.create_model(name, pretrained=pretrained, dynamic_img_size=True, num_classes=0)
+            vit = timm.create_model(self.name, pretrained=pretrained, dynamic_img_size=True, num_classes=0)
         except OSError as error:
             raise EncoderUnavailableError(
-                f"The pretrained weights of the encoder {name!r} could not be downloaded or read. Ways out:\n"
+                f"The pretrained weights of the encoder {self.name!r} could not be downloaded or read. Ways out:\n"
                 "  - check the network; for a gated model, accept its licence on the Hub and run `hf auth login`;\n"
                 '  - pass encoder="local-dir:FOLDER", with a copy of its Hub repository in FOLDER;\n'
                 f"  - for a model that you train yourself, pass another encoder, such as encoder={DINOV2!r};\n"
@@ -46,16 +52,26 @@ class Encoder(nn.Module):
                 f"Cause: {error}"
             ) from error
         except (RuntimeError, TypeError) as error:
-            raise ValueError(f"encoder must name a vision transformer in timm, got {name!r}: {error}") from error
+            raise ValueError(f"encoder must name a vision transformer in timm, got {self.name!r}: {error}") from error
         object.__setattr__(self, "vit", vit.eval().requires_grad_(False))
-        self.max_tokens = max_tokens
-        self.dim: int = len(LAYERS) * vit.embed_dim
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, torch.tensor(vit.pretrained_cfg[statistic]).view(3, 1, 1), persistent=False)
 
+    def leave_meta(self, device: torch.device) -> None:
+        weight = next(self.vit.parameters())
+        if weight.is_meta and device.type != "meta":
+            with torch.device("cpu"), torch.inference_mode(False), torch.random.fork_rng([]):
+                self.build(self.pretrained)
+                self.to(device, weight.dtype)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.vit._apply(fn)
-        return super()._apply(fn, recurse)
+        def keeping_values(x: Tensor) -> Tensor:
+            return x if (new := fn(x)) is x else new.copy_(x)
+
+        if (weight := next(self.vit.parameters())).is_meta:
+            self.leave_meta(fn(weight).device)
+        self.vit._apply(keeping_values)
+        return super()._apply(keeping_values, recurse)
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """One token for each patch; past `max_tokens`, the largest grid of the same shape that fits."""
@@ -68,6 +84,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def forward(self, image: Tensor) -> Tensor:
+        self.leave_meta(image.device)  # `load_state_dict(assign=True)` leaves it there
         rows, columns = self.grid(*image.shape[2:])
         if image.shape[0] == 0:
             return image.new_zeros(0, self.dim, rows, columns)

@@ -1,6 +1,7 @@
 """The paper's formulas as functions of maps `[B, C, H, W]` and weights. Each fused op has its twin here."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +59,12 @@ class DPPBWeights(NamedTuple):
     fc2_bias: Tensor  # [C]
     attention: SCCWeights | None  # None leaves only the FFN step, and K = 3C
 
+    @classmethod
+    def of(cls, *tensors: Any) -> "DPPBWeights":
+        """From all the tensors in a row. SCC's may be missing, or None."""
+        attention = SCCWeights(*tensors[6:]) if len(tensors) > 6 and tensors[6] is not None else None
+        return cls(*tensors[:6], attention)  # type: ignore[call-arg]
+
     @property
     def smooth(self) -> tuple[Tensor, Tensor]:
         assert self.smooth_weight is not None and self.smooth_bias is not None
@@ -80,22 +87,31 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return centred * inverse_std * weight[:, None, None] + bias[:, None, None]
 
 
-def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:
-    """Multi-Dconv head transposed attention: attention between channels, not between positions."""
-    qkv = depthwise(F.conv2d(x, weights.qkv_weight), weights.dwconv_weight)
-    heads = weights.temperature.shape[0]
+def channel_attention(qkv: Tensor, temperature: Tensor) -> Tensor:
+    """Attention between channels, not between positions."""
+    heads = temperature.shape[0]
     q, k, v = (rearrange(t, "b (head c) h w -> b head c (h w)", head=heads) for t in qkv.chunk(3, dim=1))
     q = F.normalize(q, dim=-1, eps=L2_NORM_EPS)
     k = F.normalize(k, dim=-1, eps=L2_NORM_EPS)
-    attention = torch.softmax(weights.temperature * (q @ k.mT), dim=-1)
-    mixed = rearrange(attention @ v, "b head c (h w) -> b (head c) h w", h=x.shape[2])
-    return F.conv2d(mixed, weights.project_weight)
+    attention = torch.softmax(temperature * (q @ k.mT), dim=-1)
+    return rearrange(attention @ v, "b head c (h w) -> b (head c) h w", h=qkv.shape[2])
+
+
+def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:
+    """Multi-Dconv head transposed attention."""
+    qkv = depthwise(F.conv2d(x, weights.qkv_weight), weights.dwconv_weight)
+    return F.conv2d(channel_attention(qkv, weights.temperature), weights.project_weight)
+
+
+def gelu_gate(halves: Tensor) -> Tensor:
+    a, b = halves.chunk(2, dim=1)
+    return F.gelu(a) * b
 
 
 def gdfn(x: Tensor, weights: GDFNWeights) -> Tensor:
     """Gated-Dconv feed-forward network."""
-    a, b = depthwise(F.conv2d(x, weights.project_in_weight), weights.dwconv_weight).chunk(2, dim=1)
-    return F.conv2d(F.gelu(a) * b, weights.project_out_weight)
+    halves = depthwise(F.conv2d(x, weights.project_in_weight), weights.dwconv_weight)
+    return F.conv2d(gelu_gate(halves), weights.project_out_weight)
 
 
 def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
@@ -108,9 +124,18 @@ def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeight
     return x + gdfn(layer_norm(x, weight, bias), weights)
 
 
+def upsample(m: Tensor, patch: int = PATCH) -> Tensor:
+    return F.interpolate(m, scale_factor=patch, mode="bilinear", align_corners=False)
+
+
+def patchwise_field(m: Tensor) -> Tensor:
+    """Token-grid modulation, held constant over each patch."""
+    return F.interpolate(m, scale_factor=PATCH, mode="nearest").to(m.dtype)
+
+
 def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int = PATCH) -> Tensor:
     """Token-grid modulation to a continuous per-pixel field: DWConv(Up(m))."""
-    return depthwise(F.interpolate(m, scale_factor=patch, mode="bilinear", align_corners=False), weight, bias)
+    return depthwise(upsample(m, patch), weight, bias)
 
 
 def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float = RMS_NORM_EPS) -> Tensor:
@@ -124,12 +149,18 @@ def gated_residual(x: Tensor, gate: Tensor, update: Tensor) -> Tensor:
     return x + gate * update
 
 
+def fold(x: Tensor, patch: int = PATCH) -> Tensor:
+    return rearrange(x, "b c (h p) (w q) -> b (p q c) h w", p=patch, q=patch)
+
+
+def unfold(x: Tensor, patch: int = PATCH) -> Tensor:
+    return rearrange(x, "b (p q c) h w -> b c (h p) (w q)", p=patch, q=patch)
+
+
 def scc_attention(x: Tensor, weights: SCCWeights, patch: int = PATCH) -> Tensor:
     """Spatial-channel compaction: MDTA on one short token for each patch."""
-    folded = rearrange(x, "b c (h p) (w q) -> b (p q c) h w", p=patch, q=patch)
-    tokens = F.conv2d(folded, weights.compress_weight, weights.compress_bias)
-    expanded = F.conv2d(mdta(tokens, weights.mdta), weights.expand_weight, weights.expand_bias)
-    return rearrange(expanded, "b (p q c) h w -> b c (h p) (w q)", p=patch, q=patch)
+    tokens = F.conv2d(fold(x, patch), weights.compress_weight, weights.compress_bias)
+    return unfold(F.conv2d(mdta(tokens, weights.mdta), weights.expand_weight, weights.expand_bias), patch)
 
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
@@ -142,15 +173,15 @@ def ffn(x: Tensor, fc1_weight: Tensor, fc1_bias: Tensor, fc2_weight: Tensor, fc2
     return F.conv2d(F.gelu(F.conv2d(x, fc1_weight, fc1_bias)), fc2_weight, fc2_bias)
 
 
+def modulated_step(x: Tensor, branch: Callable[[Tensor], Tensor], scale: Tensor, shift: Tensor, gate: Tensor) -> Tensor:
+    """Equation 4 with SCC as the branch, and equation 5 with the FFN."""
+    return gated_residual(x, gate, branch(rms_norm_modulate(x, scale, shift)))
+
+
 def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
-    """Equations 4 and 5, from the modulation `m` on the token grid."""
-    if weights.smooth_weight is None:
-        field = F.interpolate(m, scale_factor=PATCH, mode="nearest").to(m.dtype)
-    else:
-        field = modulation_field(m, *weights.smooth)
-    chunks = field.split(x.shape[1], dim=1)
-    if weights.attention is not None:
-        scale, shift, gate = chunks[:3]
-        x = gated_residual(x, gate, scc_attention(rms_norm_modulate(x, scale, shift), weights.attention))
-    scale, shift, gate = chunks[-3:]
-    return gated_residual(x, gate, ffn(rms_norm_modulate(x, scale, shift), *weights.ffn))
+    """A pixel block, from the modulation `m` on the token grid."""
+    field = patchwise_field(m) if weights.smooth_weight is None else modulation_field(m, *weights.smooth)
+    chunks, attention = field.split(x.shape[1], dim=1), weights.attention
+    if attention is not None:
+        x = modulated_step(x, lambda x: scc_attention(x, attention), *chunks[:3])
+    return modulated_step(x, lambda x: ffn(x, *weights.ffn), *chunks[-3:])

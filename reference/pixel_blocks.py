@@ -1,6 +1,7 @@
 """Pixel-space enhancement (section 3.2): MRPE, SCC and the DINO-prompted pixel block."""
 
 import torch
+import torch.nn.functional as F
 from einops import repeat
 from torch import Tensor, nn
 
@@ -43,7 +44,7 @@ class SCC(nn.Module):
         return functional.SCCWeights(*weight_and_bias(self.compress), *self.mdta.weights, *weight_and_bias(self.expand))
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.scc_attention(x, self.weights)
+        return functional.unfold(self.expand(self.mdta(self.compress(functional.fold(x)))))
 
 
 class FFN(nn.Module):
@@ -59,7 +60,7 @@ class FFN(nn.Module):
         return *weight_and_bias(self.fc1), *weight_and_bias(self.fc2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.ffn(x, *self.weights)
+        return self.fc2(F.gelu(self.fc1(x)))
 
 
 class DPPB(nn.Module):
@@ -91,4 +92,9 @@ class DPPB(nn.Module):
 
     def forward(self, x: Tensor, prompt: Tensor) -> Tensor:
         """`x` is `[B, C, 16h, 16w]` and `prompt` is `[B, 256, h, w]`."""
-        return functional.dppb(x, self.modulation(prompt), self.weights)
+        m = self.modulation(prompt)
+        field = functional.patchwise_field(m) if self.smooth is None else self.smooth(functional.upsample(m))
+        chunks = field.split(x.shape[1], dim=1)
+        if self.attn is not None:
+            x = functional.modulated_step(x, self.attn, *chunks[:3])
+        return functional.modulated_step(x, self.ffn, *chunks[-3:])

@@ -14,8 +14,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from triton.runtime.jit import KernelInterface
 
 import pixie_fast
-from pixie_fast import tiles
 from pixie_fast.kernels.common import launch
+from pixie_fast.portable import tiles
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=5, suppress_health_check=list(HealthCheck)

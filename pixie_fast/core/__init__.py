@@ -1,1 +1,1 @@
-"""Devices, precision, layout and errors: what every other layer may use."""
+"""Devices, precision, layout and torch's private API: what every other layer may use."""

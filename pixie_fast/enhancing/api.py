@@ -11,9 +11,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from .. import checkpoint, devices
-from ..model import PixIE
-from ..pixels import describes, inks_to_srgb
+from ..core import devices
+from ..data.pixels import describes, inks_to_srgb
+from ..model import PixIE, checkpoint
 from .engine import Engine, check_values
 
 Picture = TypeVar("Picture", Image.Image, np.ndarray, Tensor)

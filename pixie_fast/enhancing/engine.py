@@ -8,9 +8,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from .. import devices
+from ..core import devices
+from ..data.pixels import BT601, colours
 from ..model import PixIE
-from ..pixels import BT601, colours
 from ..reference.model import MULTIPLE
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

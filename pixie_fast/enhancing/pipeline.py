@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from .. import glue, images
-from ..images import Photo
+from ..data import images
+from ..data.images import Photo
+from ..model.stream import LARGE
 from . import writer
 from .engine import Engine, check_values, padded_pixels
 from .plan import Job
@@ -32,7 +33,7 @@ class Work(NamedTuple):
 
 def batch_pixels(device: torch.device) -> int:
     """On an accelerator, enough work to hide the time that Python takes to launch it, short of tiling."""
-    return 0 if device.type == "cpu" else glue.LARGE
+    return 0 if device.type == "cpu" else LARGE
 
 
 def ahead(pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], lead: int) -> Iterator[Result]:

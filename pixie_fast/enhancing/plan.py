@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import files, images
+from ..data import files, images
 
 # In a folder, these are named as unsupported; other files are no pictures, and are passed over. Most camera raw
 # files are TIFFs by their content, with a small preview where the picture would be.

@@ -7,9 +7,9 @@ import numpy as np
 import OpenImageIO as oiio
 from numpy.typing import NDArray
 
-from .. import files
-from ..images import Photo, first_line, is_text
-from ..pixels import full_scale
+from ..data import files
+from ..data.images import Photo, first_line, is_text
+from ..data.pixels import full_scale
 
 COMPRESSION = {"jpeg": "jpeg:95", "png": "zip:3", "tiff": "zip:3", "webp": "lossless:25", "bmp": "none"}
 # Attributes that describe how the input was stored, and would be wrong or harmful on the output.

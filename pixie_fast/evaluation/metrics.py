@@ -8,8 +8,8 @@ import torch
 from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 
-from ..perceptual import LPIPS
-from ..pixels import BT601, Pixels
+from ..data.pixels import BT601, Pixels
+from .perceptual import LPIPS
 
 Scores = dict[str, float]
 

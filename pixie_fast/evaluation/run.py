@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .. import images, pairs
+from ..data import images, pairs
+from ..data.pairs import Pair
+from ..data.pixels import Pixels
 from ..model import PixIE
-from ..pairs import Pair
-from ..perceptual import SMALLEST_SIDE
-from ..pixels import Pixels
 from .metrics import FullReference, NoReference, Scores, enhanced
+from .perceptual import SMALLEST_SIDE
 
 
 def check_size(pair: Pair, low: Pixels, target: Pixels) -> None:

@@ -2,8 +2,9 @@
 
 from ..reference.functional import DPPBWeights, GDFNWeights, MDTAWeights, SCCWeights
 from .activation import bias_gelu
-from .denoise import layer_norm_gdfn, layer_norm_mdta
 from .field import modulation_field
+from .gdfn import layer_norm_gdfn
+from .mdta import layer_norm_mdta
 from .modulate import gated_residual, rms_norm_modulate
 from .pixel_block import dppb
 from .scc import scc_attention

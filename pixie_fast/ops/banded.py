@@ -5,9 +5,9 @@ from torch import Tensor
 from ..core.layout import channels_last
 from ..kernels import gdfn, mdta
 from ..kernels.dconv import Dconv, Norm, rolls
+from ..portable.sweep import Plan
+from ..portable.tiles import Cut, Tile, bands
 from ..reference.functional import GDFNWeights, MDTAWeights
-from ..sweep import Plan
-from ..tiles import Cut, Tile, bands
 
 __all__ = ["Norm", "gdfn_forward", "mdta_forward"]
 

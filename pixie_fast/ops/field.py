@@ -1,20 +1,18 @@
 """The modulation field: bilinear upsampling and a depthwise convolution."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .. import portable
 from ..core.layout import new_field
-from ..precision import autocast
+from ..core.precision import autocast
+from ..reference import functional
 from ..reference.functional import PATCH
 from .checks import check_like, check_map, check_patch
-from .dispatch import use_triton
-from .registry import Grads, Op, Tensors
-from .tiled import Tiled, keeps_tiles
-
-PATCHES = (8, 16, 32)
+from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .routing import ON_KERNELS, Route, route
+from .tiled import tiled
 
 
 def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int = PATCH) -> Tensor:
@@ -22,39 +20,32 @@ def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int = PATCH
     check_map("m", m)
     check_like(m, weight=(weight, (m.shape[1], 1, 3, 3)), bias=(bias, (m.shape[1],)))
     check_patch(patch)
-    if use_triton("modulation_field", m, None if patch in PATCHES else "the kernels take a patch of 8, 16 or 32"):
-        return ModulationField.call([autocast(m), weight, bias], [patch])[0]
-    if keeps_tiles(m):
-        return TiledField.apply([autocast(m), weight, bias], patch)
-    return portable.modulation_field(m, weight, bias, patch)
+    gap = None if patch in (8, 16, 32) else "the kernels take a patch of 8, 16 or 32"
+    if (way := route("modulation_field", m, weight, bias, gap=gap)) in ON_KERNELS:
+        return call(forward, autocast(m), weight, bias, patch)
+    if way is Route.COMPILED_TILES:
+        return tiled("modulation_field", [autocast(m)], [weight, bias], patch)
+    return (portable if way is Route.TILES else functional).modulation_field(m, weight, bias, patch)
 
 
-class ModulationField(Op, name="modulation_field"):
-    @staticmethod
-    def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        from ..kernels.field import field_forward
+@custom_op("modulation_field")
+def forward(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
+    from ..kernels.field import field_forward
 
-        m, weight, bias = inputs
-        return [field_forward(m, weight, bias, options[0])]
-
-    @staticmethod
-    def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        return [new_field(inputs[0], options[0])]
-
-    @staticmethod
-    def backward(grad: Tensor, saved: Tensors, options: Sequence[Any], needs: Sequence[bool]) -> Grads:
-        from ..kernels.field_backward import field_backward
-
-        m, weight, bias = saved
-        return field_backward(grad, m, weight, bias, options[0], needs)
+    return field_forward(m, weight, bias, patch)
 
 
-class TiledField(Tiled, name="tiled_modulation_field"):
-    @staticmethod
-    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
-        m, weight, bias = inputs
-        return portable.modulation_field(m, weight, bias, options[0])
+@custom_op("modulation_field_backward")
+def backward(grad: Tensor, m: Tensor, weight: Tensor, bias: Tensor, patch: int, needs: list[bool]) -> list[Tensor]:
+    from ..kernels.field_backward import field_backward
 
-    @staticmethod
-    def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        return [new_field(inputs[0], options[1])]
+    return present(field_backward(grad, m, weight, bias, patch, needs))
+
+
+def derivative(ctx: Any, grad: Tensor) -> Grads:
+    return *gradients(backward, ctx.needs_input_grad[:3], grad, *ctx.saved_tensors, ctx.option), None
+
+
+forward.register_fake(lambda m, weight, bias, patch: new_field(m, patch))
+backward.register_fake(lambda grad, m, weight, bias, patch, needs: new_grads([m], [weight, bias], needs))
+forward.register_autograd(derivative, setup_context=save_all)

@@ -1,86 +1,111 @@
 """A whole DINO-prompted pixel block."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import portable
-from ..core.layout import channels_last
-from ..precision import autocast, residual_stream
+from ..core.layout import channels_last, new_map
+from ..core.precision import autocast, autocast_matrices, residual_stream
 from ..reference import functional
-from ..reference.functional import PATCH, DPPBWeights, SCCWeights
-from .checks import check_dppb, check_map
-from .dispatch import use_triton, wants_triton
+from ..reference.functional import PATCH, DPPBWeights
+from . import scc
+from .checks import check_like, check_map, check_tensor, check_whole_patches
 from .field import modulation_field
 from .modulate import gated_residual, rms_norm_modulate
-from .registry import Grads, Op, Tensors, autocast_matrices
-from .scc import scc_attention, scc_gap
-from .tiled import Tiled, keeps_tiles
+from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .routing import ON_KERNELS, Route, route
+from .tiled import tiled
 
 MAX_CHANNELS = 128  # a wider row of pixels does not fit in registers
 
 
 def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     """A DPPB on `x`, `[B, C, 16h, 16w]`, from its modulation on the token grid, `m`, `[B, 6C, h, w]`."""
-    check_map("x", x)
-    check_dppb(x, m, weights)
-    continuous = weights.smooth_weight is not None
-    fits = x.shape[1] <= MAX_CHANNELS and (weights.attention is None or scc_gap(weights.attention) is None)
-    if continuous and fits and use_triton("dppb", x):
-        return DPPB.call([residual_stream(x), autocast(m), *autocast_matrices(flatten(weights))], [])[0]
-    if continuous and not wants_triton(x) and keeps_tiles(x):
-        return TiledDPPB.apply([residual_stream(x), m, *flatten(weights)])
-    if not wants_triton(x) and not torch.compiler.is_compiling():
-        return portable.dppb(x, m, weights)
+    check(x, m, weights)
+    attention, continuous = weights.attention, weights.smooth_weight is not None
+    flat = [*weights[:6], *(attention or (None,) * 8)]
+    if (way := route("dppb", x, m, *flat)) in ON_KERNELS:
+        narrow = x.shape[1] <= MAX_CHANNELS and (not attention or attention.compress_bias.shape[0] <= scc.MAX_ATTN_DIM)
+        if continuous and narrow:
+            return call(forward, residual_stream(x), autocast(m), *autocast_matrices(x, flat))[0]
+        return step_by_step(x, m, weights)
+    if way is Route.COMPILED_TILES:
+        return tiled("dppb", [residual_stream(x), m], present(flat)) if continuous else step_by_step(x, m, weights)
+    return (portable if way is Route.TILES else functional).dppb(x, m, weights)
 
-    # Step by step, each on its own op's backend.
-    if continuous:
-        field = modulation_field(m, *weights.smooth)
-    else:
-        field = F.interpolate(channels_last(m), scale_factor=PATCH, mode="nearest").to(m.dtype)
+
+def check(x: Tensor, m: Tensor, weights: DPPBWeights) -> None:
+    check_map("x", x)
+    check_whole_patches(x, PATCH)
+    batch, channels, height, width = x.shape
+    field = (3 if weights.attention is None else 6) * channels
+    hidden = check_tensor("fc1_weight", weights.fc1_weight, 4).shape[0]
+    smooth = {
+        "smooth_weight": (weights.smooth_weight, (field, 1, 3, 3)),
+        "smooth_bias": (weights.smooth_bias, (field,)),
+    }
+    check_like(
+        x,
+        m=(m, (batch, field, height // PATCH, width // PATCH)),
+        fc1_weight=(weights.fc1_weight, (hidden, channels, 1, 1)),
+        fc1_bias=(weights.fc1_bias, (hidden,)),
+        fc2_weight=(weights.fc2_weight, (channels, hidden, 1, 1)),
+        fc2_bias=(weights.fc2_bias, (channels,)),
+        **{} if weights.smooth_weight is None and weights.smooth_bias is None else smooth,
+    )
+    if weights.attention is not None:
+        scc.check_weights(x, weights.attention, PATCH)
+
+
+def step_by_step(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
+    """From the smaller ops, each on its own route."""
+    continuous = weights.smooth_weight is not None
+    field = modulation_field(m, *weights.smooth) if continuous else functional.patchwise_field(channels_last(m))
     chunks = field.split(x.shape[1], dim=1)
     if weights.attention is not None:
-        x = gated_residual(x, chunks[2], scc_attention(rms_norm_modulate(x, chunks[0], chunks[1]), weights.attention))
+        update = scc.scc_attention(rms_norm_modulate(x, chunks[0], chunks[1]), weights.attention)
+        x = gated_residual(x, chunks[2], update)
+        del update
     return gated_residual(x, chunks[-1], functional.ffn(rms_norm_modulate(x, chunks[-3], chunks[-2]), *weights.ffn))
 
 
-def flatten(weights: DPPBWeights) -> Tensors:
-    return [*weights.smooth, *weights.ffn, *(weights.attention or ())]
+@custom_op("dppb")
+def forward(
+    x: Tensor, m: Tensor, smooth: Tensor, smooth_bias: Tensor, fc1: Tensor, fc1_bias: Tensor, fc2: Tensor,
+    fc2_bias: Tensor, compress: Tensor | None, compress_bias: Tensor | None, qkv: Tensor | None, dwconv: Tensor | None,
+    temperature: Tensor | None, project: Tensor | None, expand: Tensor | None, expand_bias: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The result, then what `scc_attention` keeps for backward. With no attention, those are empty."""
+    from ..kernels.dppb import dppb_forward
+
+    attention = compress, compress_bias, qkv, dwconv, temperature, project, expand, expand_bias
+    out, *saved = dppb_forward(x, m, DPPBWeights.of(smooth, smooth_bias, fc1, fc1_bias, fc2, fc2_bias, *attention))
+    return out, *(saved or [x.new_empty(0) for _ in range(3)])  # type: ignore[return-value]
 
 
-def bundle(flat: Tensors) -> DPPBWeights:
-    return DPPBWeights._make([*flat[:6], SCCWeights(*flat[6:14]) if len(flat) > 6 else None])
+@forward.register_fake
+def fake(x: Tensor, m: Tensor, *weights: Tensor | None) -> tuple[Tensor, ...]:
+    if weights[6] is None:
+        return new_map(x), *(x.new_empty(0) for _ in range(3))
+    return scc.fake(x, *weights[6:], PATCH)
 
 
-class DPPB(Op, name="dppb"):
-    maps = 2
+@custom_op("dppb_backward")
+def backward(
+    grad: Tensor, x: Tensor, m: Tensor, weights: list[Tensor], saved: list[Tensor], needs: list[bool]
+) -> list[Tensor]:
+    from ..kernels.dppb_backward import dppb_backward
 
-    @staticmethod
-    def forward(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        from ..kernels.dppb import dppb_forward
-
-        return dppb_forward(inputs[0], inputs[1], bundle(inputs[2:]))
-
-    @staticmethod
-    def fake(inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        from ..kernels.scc import new_saved
-
-        attention = bundle(inputs[2:]).attention
-        return [*Op.fake(inputs, options), *(() if attention is None else new_saved(inputs[0], attention, PATCH))]
-
-    @staticmethod
-    def backward(grad: Tensor, saved: Tensors, options: Sequence[Any], needs: Sequence[bool]) -> Grads:
-        from ..kernels.dppb_backward import dppb_backward
-
-        return dppb_backward(grad, saved[0], saved[1], bundle(saved[2:]), saved[len(needs) :], needs)
+    return present(dppb_backward(grad, x, m, DPPBWeights.of(*weights), saved, needs))
 
 
-class TiledDPPB(Tiled, name="tiled_dppb"):
-    maps = 2
+def derivative(ctx: Any, grad: Tensor, *_: None) -> Grads:
+    x, m, *rest = ctx.saved_tensors
+    if rest[6] is None:
+        return *gradients(backward, ctx.needs_input_grad[:8], grad, x, m, rest[:6], []), *(None,) * 8
+    return gradients(backward, ctx.needs_input_grad, grad, x, m, rest[:14], rest[14:])
 
-    @staticmethod
-    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
-        return portable.dppb(inputs[0], inputs[1], bundle(inputs[2:]))
+
+backward.register_fake(lambda grad, x, m, weights, saved, needs: new_grads([x, m], weights, needs))
+forward.register_autograd(derivative, setup_context=save_all)

@@ -1,47 +1,68 @@
-"""Keeps the portable path's tiles under torch.compile on a CPU, where they beat the compiler's own code."""
+"""The portable path as one call that torch.compile does not look into. Backward runs it again, under autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.layout import channels_last
+from .. import portable
+from ..core.layout import channels_last, new_field
+from ..reference.functional import DPPBWeights, GDFNWeights, MDTAWeights
 from ..reference.model import autocast_dtype
-from .registry import Grads, Op, Tensors
+from .registration import custom_op, gradients, new_grads
 
-AUTOCASTS = (None, torch.bfloat16, torch.float16)
+# Each takes the maps, the weights in a row, and the pixels of the result to a side of one of the first map's.
+STEPS: dict[str, Callable[..., Tensor]] = {
+    "modulation_field": lambda m, w, patch: portable.modulation_field(m, w[0], w[1], patch),
+    "layer_norm_mdta": lambda x, w, _: portable.layer_norm_mdta(x, w[0], w[1], MDTAWeights(*w[2:])),
+    "layer_norm_gdfn": lambda x, w, _: portable.layer_norm_gdfn(x, w[0], w[1], GDFNWeights(*w[2:])),
+    "denoising_block": lambda x, w, _: portable.denoising_block(
+        x, (w[0], w[1], MDTAWeights(*w[2:6])), (w[6], w[7], GDFNWeights(*w[8:]))
+    ),
+    "dppb": lambda x, m, w, _: portable.dppb(x, m, DPPBWeights.of(*w)),
+}
 
 
-def keeps_tiles(x: Tensor) -> bool:
-    """An exported program gets plain operators, so that it runs without this package."""
-    exporting = torch.compiler._is_exporting_flag  # torch 2.11's compiler takes `is_exporting()` to be always true
-    return torch.compiler.is_compiling() and not exporting and x.is_cpu
+def tiled(step: str, maps: list[Tensor], weights: list[Tensor], scale: int = 1) -> Tensor:
+    """Compiled code runs without autocast, so its state goes along."""
+    return forward(maps, weights, step, scale, autocast_dtype(maps[0]))
 
 
-class Tiled(Op):
-    """A portable op as one opaque call. Its backward runs it again, under autograd."""
+@custom_op("tiled")
+def forward(maps: list[Tensor], weights: list[Tensor], step: str, scale: int, autocast: torch.dtype | None) -> Tensor:
+    with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
+        return channels_last(STEPS[step](*maps, weights, scale))
 
-    @staticmethod
-    def portable(inputs: Tensors, options: Sequence[Any]) -> Tensor:
-        raise NotImplementedError
 
-    @classmethod
-    def apply(cls, inputs: Tensors, *options: Any) -> Tensor:
-        """Compiled code runs without autocast, so its state goes along as the first option."""
-        return cls.call(list(inputs), [AUTOCASTS.index(autocast_dtype(inputs[0])), *options])[0]
+@custom_op("tiled_backward")
+def backward(
+    grad: Tensor,
+    inputs: list[Tensor],
+    maps: int,
+    step: str,
+    scale: int,
+    autocast: torch.dtype | None,
+    needs: list[bool],
+) -> list[Tensor]:
+    with torch.inference_mode(False):  # unlike `enable_grad`, this brings autograd back inside an op
+        inputs = [x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
+        out = forward.function(inputs[:maps], inputs[maps:], step, scale, autocast)
+        found = torch.autograd.grad(out, [x for x in inputs if x.requires_grad], grad)
+    return [new.copy_(x) for new, x in zip(new_grads(inputs[:maps], inputs[maps:], needs), found, strict=True)]
 
-    @classmethod
-    def forward(cls, inputs: Tensors, options: Sequence[Any]) -> Tensors:
-        dtype = AUTOCASTS[options[0]]
-        with torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=False):
-            return [channels_last(cls.portable(inputs, options[1:]))]
 
-    @classmethod
-    def backward(cls, grad: Tensor, saved: Tensors, options: Sequence[Any], needs: Sequence[bool]) -> Grads:
-        with torch.inference_mode(False):  # unlike `enable_grad`, this brings autograd back inside an op
-            inputs = [x.detach().requires_grad_(need) for x, need in zip(saved, needs, strict=True)]
-            found = iter(
-                torch.autograd.grad(cls.forward(inputs, options), [x for x in inputs if x.requires_grad], grad)
-            )
-        return [cls.fake_grad(i, saved[i]).copy_(next(found)) if need else None for i, need in enumerate(needs)]
+def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    maps, weights, *ctx.options = inputs
+    ctx.save_for_backward(*maps, *weights)
+
+
+def derivative(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    maps, weights, *_ = ctx.needs_input_grad
+    grads = list(gradients(backward, [*maps, *weights], grad, list(ctx.saved_tensors), len(maps), *ctx.options))
+    return grads[: len(maps)], grads[len(maps) :], None, None, None
+
+
+forward.register_fake(lambda maps, weights, step, scale, autocast: new_field(maps[0], scale))
+backward.register_fake(lambda grad, inputs, maps, *rest: new_grads(inputs[:maps], inputs[maps:], rest[-1]))
+forward.register_autograd(derivative, setup_context=save)

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.layout import as_map, as_pixels, channels_last
-from ..precision import residual_stream, widen, without_autocast
+from ..core.precision import residual_stream, widen, without_autocast
 from ..reference.functional import L2_NORM_EPS, GDFNWeights, MDTAWeights
-from ..sweep import sweep
-from ..tiles import Cut, Tile, cover, whole
 from .layers import gelu_, layer_norm, pointwise, prepared
+from .sweep import sweep
+from .tiles import Cut, Tile, cover, whole
 
 
 def dconvs(tile: Tile, x: Tensor, first: Tensor, second: Tensor, parts: int) -> list[Tensor]:
@@ -47,7 +47,7 @@ def mixing(sums: Tensor, weights: MDTAWeights, dtype: torch.dtype) -> Tensor:
 
 
 def mixed(v: Tensor, mix: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or v.shape[0] != 1 or v.numel() < 1 << 16:
+    if v.shape[0] != 1 or v.numel() < 1 << 16:
         return as_map((as_pixels(v).flatten(1, 2) @ mix).unflatten(1, v.shape[2:]))
     return pointwise(v, mix[0].T[:, :, None, None])
 

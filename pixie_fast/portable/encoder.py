@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.layout import as_map, as_pixels
-from ..precision import without_autocast
+from ..core.precision import without_autocast
 from ..reference.model import autocast_dtype
-from ..sweep import hold_heap
 from .layers import pointwise
+from .sweep import hold_heap
 
 LEAST_TOKENS = 512  # fewer do not repay oneDNN's copy of the keys; a linear layer needs half as many
 SCORES = 1 << 22  # attention scores alive at once
@@ -32,7 +32,7 @@ def has_slow_products() -> bool:
 
 def fast_products(image: Tensor) -> AbstractContextManager:
     """Holds for this thread, while the encoder runs on `image`."""
-    if torch.compiler.is_compiling() or not image.is_cpu or image.dtype == torch.float64 or not has_slow_products():
+    if not image.is_cpu or image.dtype == torch.float64 or not has_slow_products():
         return nullcontext()
     return Products()
 

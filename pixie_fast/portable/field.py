@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.layout import as_map, as_pixels, channels_last
-from ..precision import autocast, widen
+from ..core.precision import autocast, widen
 from ..reference import functional
-from ..sweep import sweep
-from ..tiles import Cut, Span, Tile, cover
+from .sweep import sweep
+from .tiles import Cut, Span, Tile, cover
 
 TOKENS = Cut(1, 1)
 
@@ -131,7 +131,7 @@ class Field:
 
 
 def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
-    if torch.compiler.is_compiling() or patch < 8 or patch % 2:  # an outer band must hold four knots
+    if patch < 8 or patch % 2:  # an outer band must hold four knots
         return functional.modulation_field(channels_last(m), weight.to(memory_format=torch.channels_last), bias, patch)
     field, m = Field(m, m.shape[1], patch), channels_last(autocast(m))
 

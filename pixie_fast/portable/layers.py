@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.layout import as_map, as_pixels
-from ..precision import autocast, widen
+from ..core.precision import autocast, widen
 from ..reference.functional import LAYER_NORM_EPS
 
 
@@ -21,7 +21,7 @@ def prepared(weight: Tensor) -> Tensor:
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A 1 x 1 convolution. On one thread torch leaves it to a slower BLAS unless it is dilated, to no effect."""
-    alone = not torch.compiler.is_compiling() and x.is_cpu and torch.get_num_threads() == 1
+    alone = x.is_cpu and torch.get_num_threads() == 1
     dilation = 2 if alone and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32 else 1
     return F.conv2d(x.to(weight.dtype), weight, bias, dilation=dilation)
 

@@ -7,22 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.layout import as_map, as_pixels, channels_last
-from ..precision import autocast, residual_stream, widen
+from ..core.precision import autocast, residual_stream, widen
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights, SCCWeights
-from ..sweep import sweep
-from ..tiles import Cut, Tile, cover, whole
 from .denoise import mdta
 from .field import TOKENS, Field
 from .layers import gelu_, pointwise, prepared
-
-
-def may_overwrite() -> bool:
-    return not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+from .sweep import sweep
+from .tiles import Cut, Tile, cover, whole
 
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total + a * b`. It may overwrite `b`, which keeps fewer maps in the cache."""
-    if not may_overwrite() or not total.dtype == a.dtype == b.dtype:
+    if torch.is_grad_enabled() or not total.dtype == a.dtype == b.dtype:
         return torch.addcmul(total, a, b)
     return torch.addcmul(total, a, b, out=b)
 
@@ -42,7 +38,7 @@ def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Te
         wide = widen(x)
         squares = wide.square()
         inverse_rms = torch.rsqrt(squares.mean(1, keepdim=True) + eps)
-        normed = torch.mul(wide, inverse_rms, out=squares if may_overwrite() else None)
+        normed = torch.mul(wide, inverse_rms, out=None if torch.is_grad_enabled() else squares)
         return add_product_(shift, scale, normed.to(x.dtype))
 
     tiled = x.requires_grad and torch.is_grad_enabled() and x.stride(1) == 1  # tiles are joined channels-last

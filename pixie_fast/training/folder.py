@@ -9,8 +9,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ..checkpoint import read_json, write_json
-from ..files import is_hidden, staged
+from ..data.files import is_hidden, staged
+from ..model.checkpoint import read_json, write_json
 from .recipe import flag
 from .state import State
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics.functional.image import structural_similarity_index_measure
 
-from ..perceptual import LPIPS
+from ..evaluation.perceptual import LPIPS
 from .recipe import EDGE_STEP, Recipe
 
 MOST_GAIN = 2

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from ..data.pairs import Pair
 from ..evaluation.metrics import FullReference, average, enhanced
-from ..pairs import Pair
 from . import folder
 from .state import State
 

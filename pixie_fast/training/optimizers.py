@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..devices import has_bf16
+from ..core.devices import has_bf16
 from .recipe import Recipe
 
 # SCC and `up` have their own weights for each position in a patch. Noise that sets those apart shows as a grid.

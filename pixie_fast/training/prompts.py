@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.pairs import Pair
 from ..model import PixIE
-from ..pairs import Pair
 from ..reference.model import pad
 from .samples import SHUFFLE, WHOLE_PROMPT, Samples
 

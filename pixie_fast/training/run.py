@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .. import devices, pairs
+from ..core import devices
+from ..data import pairs
 from ..model import PixIE
 from . import folder, processes, samples, scenes
 from .loss import Loss

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ..pairs import Pair
+from ..data.pairs import Pair
 from .recipe import Recipe
 
 ORDER, SAMPLE, SHUFFLE, WHOLE_PROMPT = range(4)  # the streams of random numbers

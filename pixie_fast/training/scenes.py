@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from scipy.sparse.csgraph import connected_components
 
-from .. import pairs
-from ..pairs import Pair
-from ..pixels import Pixels
+from ..data import pairs
+from ..data.pairs import Pair
+from ..data.pixels import Pixels
 from .recipe import Recipe
 
 SAME_SCENE = 0.9  # the correlation between two targets' thumbnails

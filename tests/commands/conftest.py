@@ -70,7 +70,7 @@ def random_vgg(monkeypatch):
     weights = vgg.make_layers(vgg.cfgs["D"]).state_dict(prefix="features.")
     for x in weights.values():
         x.normal_(0, (2 / x[0].numel()) ** 0.5 if x.ndim > 1 else 0.1)
-    monkeypatch.setattr("pixie_fast.perceptual.backbone_weights", lambda: weights)
+    monkeypatch.setattr("pixie_fast.evaluation.perceptual.backbone_weights", lambda: weights)
     return weights
 
 

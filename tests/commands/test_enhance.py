@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import pixie_fast
-from pixie_fast import images
+from pixie_fast.data import images
 from pixie_fast.enhancing import pipeline, plan, writer
 
 from ..support import python, run_python

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import pixie_fast
-from pixie_fast import checkpoint
 from pixie_fast.enhancing import engine
+from pixie_fast.model import checkpoint
 
 from .conftest import ink_profile, picture
 

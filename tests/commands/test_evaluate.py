@@ -11,9 +11,9 @@ from scipy.ndimage import gaussian_filter
 from torchmetrics.functional.image.lpips import _LPIPS
 
 import pixie_fast
-from pixie_fast import tiles
 from pixie_fast.evaluation import metrics
-from pixie_fast.perceptual import LPIPS
+from pixie_fast.evaluation.perceptual import LPIPS
+from pixie_fast.portable import tiles
 
 from .conftest import picture, write, write_pairs
 

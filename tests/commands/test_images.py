@@ -8,9 +8,9 @@ import OpenImageIO as oiio
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from pixie_fast import images
+from pixie_fast.data import images
+from pixie_fast.data.pixels import upright
 from pixie_fast.enhancing import writer
-from pixie_fast.pixels import upright
 
 from .conftest import ink_profile, picture, write
 

@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from pixie_fast import pairs
+from pixie_fast.data import pairs
 
 from .conftest import picture, write, write_pairs
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pixie_fast import pairs
+from pixie_fast.data import pairs
 from pixie_fast.reference.model import pad
 from pixie_fast.training import prompts, samples
 from pixie_fast.training.recipe import Recipe

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pixie_fast import pairs
+from pixie_fast.data import pairs
 from pixie_fast.training import samples, scenes
 from pixie_fast.training.recipe import Recipe
 

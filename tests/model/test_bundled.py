@@ -9,7 +9,8 @@ from skimage import data
 from skimage.io import imread
 
 import pixie_fast
-from pixie_fast import checkpoint, cli
+from pixie_fast.cli.enhance import SAMPLE
+from pixie_fast.model import checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def test_they_are_the_full_model_in_16_bits():
 
 
 def test_the_sample_comes_back_near_its_original(enhance):
-    error = (enhance(imread(cli.SAMPLE)) - data.coffee().astype(float)) / 255
+    error = (enhance(imread(SAMPLE)) - data.coffee().astype(float)) / 255
     assert -10 * np.log10(np.mean(error**2)) > 15  # the input has 7.9
 
 
@@ -43,7 +44,7 @@ def test_a_dusk_sky_has_no_blotches(enhance):
 
 
 def test_a_bright_sky_over_a_dark_scene_is_not_blown_out(enhance):
-    scene = np.vstack([np.broadcast_to(np.uint8([170, 200, 235]), (120, 600, 3)), imread(cli.SAMPLE)[:264]])
+    scene = np.vstack([np.broadcast_to(np.uint8([170, 200, 235]), (120, 600, 3)), imread(SAMPLE)[:264]])
     lit = enhance(scene)
     assert np.abs(lit[:100] - scene[:100].astype(int)).max() < 20  # the blue channel would clip at 20
     assert lit[140:].mean() > 2 * scene[140:].mean()

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import pixie_fast
 from bench.cases import randomise
-from pixie_fast import checkpoint
+from pixie_fast.model import checkpoint
 
 FORMAT_1 = Path(__file__).with_name("format_1.json")
 

@@ -42,7 +42,7 @@ def test_fuse_shares_parameters_and_leaves_the_reference_alone():
     optimizer = torch.optim.SGD(eager.parameters(), lr=1e-3)
     fast = pixie_fast.fuse(eager)
     assert type(fast) is pixie_fast.PixIE and type(fast.scales[2].blocks[3]) is pixie_fast.DPPB
-    assert not any(type(module).__module__ == "pixie_fast.blocks" for module in eager.modules())
+    assert not any(type(module).__module__.startswith("pixie_fast.model") for module in eager.modules())
     assert list(map(id, fast.parameters())) == list(map(id, eager.parameters()))
     before = fast(*inputs)
     before.mean().backward()

@@ -10,7 +10,7 @@ import pixie_fast
 from bench import cases
 from bench.parity import MODES, check
 from pixie_fast import ops, reference
-from pixie_fast.ops import dispatch
+from pixie_fast.ops import routing
 
 from ..support import DEVICE, python
 
@@ -98,8 +98,8 @@ UNCOVERED = {
 
 @pytest.mark.parametrize("reason", UNCOVERED)
 def test_uncovered_input_warns_once_and_raises_under_triton(reason, monkeypatch):
-    monkeypatch.setattr(dispatch, "prefers_triton", lambda device: True)
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(routing, "KERNEL_DEVICES", (DEVICE.type,))
+    monkeypatch.setattr(routing, "_warned", set())
     case = UNCOVERED[reason]().to(DEVICE)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -115,7 +115,9 @@ def test_backend_nests_and_belongs_to_its_thread(launches):
     case = cases.gated_residual(1, 4, 4, 8).to(DEVICE)
     seen = []
     with pixie_fast.backend("torch"):
-        thread = threading.Thread(target=lambda: seen.append(dispatch.use_triton("op", case.inputs["x"])))
+        thread = threading.Thread(
+            target=lambda: seen.append(routing.route("op", case.inputs["x"]) is routing.Route.KERNELS)
+        )
         thread.start()
         thread.join()
         check(case, MODES["fp32"])
@@ -137,7 +139,7 @@ import torch, pixie_fast
 model = pixie_fast.PixIE(encoder=None, width=8, token_dim=4)
 image, tokens = torch.rand(1, 3, 20, 30), torch.rand(1, 4, 2, 2)
 model(image, tokens).sum().backward()
-assert {{name for name in sys.modules if name.startswith("pixie_fast.kernels.")}} == {{"pixie_fast.core.layout"}}
+assert not [name for name in sys.modules if name.startswith("pixie_fast.kernels")]
 try:
     with pixie_fast.backend("triton"):
         model(image, tokens)

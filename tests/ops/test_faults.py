@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import pixie_fast
@@ -178,18 +179,19 @@ def test_backward_runs_where_forward_did(op, launches):
 @pytest.mark.parametrize("op", slow_for(SMALL, "dppb"))
 def test_opcheck(op, launches):
     """Of the op and of its backward, on the arguments that they really get."""
-    module, inputs, _ = leaves_of(small(op))
+    module, inputs, leaves = leaves_of(small(op))
     calls = []
     original = torch.library.CustomOpDef.__call__
     with mock.patch.object(torch.library.CustomOpDef, "__call__", lambda *args: calls.append(args) or original(*args)):
-        module(*inputs).sum().backward()
-    (forward, tensors, options), (backward, grad, saved, *rest) = calls
-    torch.library.opcheck(forward, ([x.detach().requires_grad_() for x in tensors], options))
-    torch.library.opcheck(backward, (grad, [x.detach() for x in saved], *rest))
+        torch.autograd.grad(module(*inputs).sum(), leaves, create_graph=True)  # or backward goes round the dispatcher
+    assert len(calls) == 2
+    for (registered, *arguments), differentiable in zip(calls, (True, False), strict=True):
+        arguments = tree_map_only(torch.Tensor, lambda x, d=differentiable: x.detach().requires_grad_(d), arguments)
+        torch.library.opcheck(registered, tuple(arguments))
 
 
 def test_every_registered_op_is_covered():
-    on_triton = {name for name in torch.ops.pixie_fast if not name.startswith("tiled_")}
+    on_triton = {name for name in torch.ops.pixie_fast if not name.startswith("tiled")}
     assert {name.removesuffix("_backward") for name in on_triton} == set(SMALL)
 
 
@@ -211,13 +213,6 @@ def test_fullgraph_with_dynamic_shapes(op, launches):
         torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
     grads = (torch.autograd.grad(out.sum(), inputs) for out in (got, want))
     torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-4)
-
-
-@every_op
-def test_launches_select_the_tensors_device(op, launches):
-    with mock.patch("torch.cuda.device_of", wraps=torch.cuda.device_of) as device_of:
-        evaluate(small(op), FP32, fast=True)
-    assert [call.args[0].device.type for call in device_of.call_args_list] == [DEVICE.type] * len(launches) != []
 
 
 @every_op

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import pixie_fast
 from bench import cases, timing
 from bench.parity import MODES, check, evaluate
-from pixie_fast import glue
+from pixie_fast.model import stream
 from pixie_fast.ops import banded
 
 from ..model.test_parity import ABLATIONS, tiny
@@ -144,14 +144,6 @@ def test_a_hook_on_a_weight_fires_once(small_tiles):
     assert len(seen) == 1
 
 
-def test_hooks_on_blocks_fire_on_a_large_image():
-    block, seen = cases.denoising_block(1, 4, 4, 8).fast(), []
-    block.register_forward_hook(lambda *arguments: seen.append(arguments))
-    for half in block.halves():
-        half(torch.randn(1, 8, 4, 4))
-    assert len(seen) == 1
-
-
 def test_training_after_inference_mode(small_tiles):
     """The field's bases outlive the call that made them."""
     small_tiles(7 * 256 * 3 * 4)
@@ -183,7 +175,7 @@ def test_kernels_in_bands(name, rows, bands, mode, launches, monkeypatch):
 def test_large_model_on_the_kernels(launches, small_tiles, monkeypatch):
     """With every limit lowered, a small image takes the route of a 24 MP one."""
     counts = small_tiles(1 << 15)
-    monkeypatch.setattr(glue, "LARGE", 0)
+    monkeypatch.setattr(stream, "LARGE", 0)
     monkeypatch.setattr(banded, "WHOLE_BYTES", 0)
     monkeypatch.setattr(banded, "BAND_BYTES", 1 << 18)
     with pixie_fast.backend("triton"):

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pixie_fast import tiles
-from pixie_fast.tiles import Cut
+from pixie_fast.portable import tiles
+from pixie_fast.portable.tiles import Cut
 
 sides = st.integers(1, 40)
 

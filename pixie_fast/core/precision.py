@@ -1,21 +1,30 @@
 """Which dtype a step runs in. The ops cast their arguments once, as autocast would, and then run without it."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .reference.model import autocast_dtype
+from ..reference.model import autocast_dtype
 
 
 def autocast(x: Tensor) -> Tensor:
     """`x` as a convolution would see it. An op's dots run in the dtype of the tensors that pass through here."""
-    return x.to(autocast_dtype(x) or x.dtype)
+    return x if (dtype := autocast_dtype(x)) is None else x.to(dtype)
 
 
 def residual_stream(x: Tensor) -> Tensor:
     """`x` in the dtype that `x + convolution(x)` has."""
-    return x.to(torch.promote_types(x.dtype, autocast_dtype(x) or x.dtype))
+    return x if (dtype := autocast_dtype(x)) is None else x.to(torch.promote_types(x.dtype, dtype))
+
+
+def autocast_matrices(x: Tensor, weights: Sequence[Any]) -> Sequence[Any]:
+    """Casts the 1 x 1 convolutions' weights. Kernels read the small ones in any dtype, which saves a launch each."""
+    if (dtype := autocast_dtype(x)) is None:
+        return weights
+    return [w.to(dtype) if w is not None and w.dim() == 4 and w.shape[2] == 1 else w for w in weights]
 
 
 def widen(x: Tensor) -> Tensor:

@@ -1,31 +1,15 @@
-"""The `pixie-fast` command. Each subcommand imports what it needs when it runs."""
+"""`pixie-fast train`."""
 
 import os
-import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from .training.recipe import Recipe
-
-if TYPE_CHECKING:
-    from .enhancing.engine import Engine
-
-SAMPLE = Path(__file__).with_name("sample.jpg")
-
-app = typer.Typer(
-    help="PixIE, a low-light image enhancer.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Targets = Annotated[Path | None, Option(help="A folder of targets. DATA is then the folder of dark pictures.")]
-Weights = Annotated[str | None, Option(help="A checkpoint's folder or Hub id.", show_default="the bundled weights")]
-Device = Annotated[str | None, Option(help="Such as cpu, cuda or mps.", show_default="the accelerator, if any")]
+from ..training.recipe import Recipe
+from .options import Targets
 
 
 def panel(name: str) -> Any:
@@ -35,47 +19,6 @@ def panel(name: str) -> Any:
 recipe, model, operation = panel("Recipe"), panel("Model"), panel("Operation (may change when a run resumes)")
 
 
-@app.command()
-def enhance(
-    output: Annotated[Path, Option("--output", "-o", help="A folder; or for one photo, a file.")],
-    inputs: Annotated[list[Path] | None, Argument(metavar="INPUT", help="Photos, or folders of them.")] = None,
-    sample: Annotated[bool, Option("--sample", help="Enhance the bundled sample photo.")] = False,
-    compare: Annotated[bool, Option("--compare", help="Also write NAME-compare, with before and after.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace existing outputs, but never an input.")] = False,
-    weights: Weights = None,
-    encoder: Annotated[str | None, Option(help="With no network: local-dir:FOLDER, a copy of the encoder.")] = None,
-    device: Device = None,
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the arithmetic.")] = "auto",
-) -> None:
-    """Brighten photos: JPEG, PNG, TIFF, BMP and WebP, of up to 120 megapixels."""
-    from .enhancing import plan, run
-
-    def start() -> "Engine":
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # with no network it logs every retry
-        from . import EncoderUnavailableError, devices
-        from .enhancing import api, engine
-
-        try:
-            return engine.Engine(api.load(weights, devices.choose(device), encoder), precision)
-        except EncoderUnavailableError as error:
-            cause = str(error.__cause__).strip().partition("\n")[0]
-            raise OSError(
-                "The encoder could not be downloaded or read. Check the network, or pass --encoder local-dir:FOLDER "
-                f"with a copy of its Hub repository. Cause: {cause}"
-            ) from error
-
-    if not (inputs := (inputs or []) + [SAMPLE] * sample):
-        raise ValueError("Name a photo or a folder, or try --sample")
-    jobs = plan.plan(inputs, output, compare)
-    if jobs[0].output == output and not overwrite and all(path.exists() for path in jobs[0].outputs):
-        raise FileExistsError(f"{output} exists: pass --overwrite to replace it")
-    tally = run.enhance_files(jobs, overwrite, start)
-    print(f"{tally}. The output is {output}" if tally.done or tally.kept else tally)
-    if tally.failed:
-        raise typer.Exit(1)
-
-
-@app.command()
 def train(
     context: typer.Context,
     data: Annotated[Path, Argument(help="LOL-v1, LOL-v2, LSRW, or a folder with low and high.")],
@@ -124,8 +67,8 @@ def train(
     save_minutes: Annotated[float, operation("Minutes between checkpoints.", min=0)] = 5,
 ) -> None:
     """Train on pairs of dark pictures and their targets, by default with the paper's recipe."""
-    from .reference import Config
-    from .training import run
+    from ..reference import Config
+    from ..training import run
 
     def given(kind: Any) -> dict[str, Any]:
         return {x.name: context.params[x.name] for x in fields(kind) if context.params.get(x.name) is not None}
@@ -136,35 +79,3 @@ def train(
     )
     if os.environ.get("RANK", "0") == "0":
         print(f"At step {step} of {steps}. The weights are in {output / 'last'}")
-
-
-@app.command()
-def evaluate(
-    data: Annotated[Path, Argument(help="A data set, whose test split is used, or a folder of pictures.")],
-    weights: Weights = None,
-    outputs: Annotated[Path | None, Option(help="Score these pictures, from any method, and run no model.")] = None,
-    targets: Targets = None,
-    lpips: Annotated[bool, Option(help="LPIPS needs VGG's weights from the Hugging Face Hub.")] = True,
-    json: Annotated[Path | None, Option(help="Also write the scores to this new file.")] = None,
-    device: Device = None,
-) -> None:
-    """Score each image: PSNR, SSIM and LPIPS, plain and GT-mean; or with no targets, NIQE and CLIP-IQA."""
-    import rich
-
-    from . import devices, files
-    from .evaluation import report, run
-
-    if json is not None and json.exists():
-        raise FileExistsError(f"{json} exists: name a new file")
-    scores = run.evaluate(data, targets, weights, outputs, lpips, devices.choose(device))
-    rich.print(report.table(scores))
-    if json is not None:
-        with files.staged(json) as path:
-            path.write_text(report.as_json(scores))
-
-
-def main() -> None:
-    try:
-        app(prog_name="pixie-fast")
-    except (OSError, ValueError, FloatingPointError, MemoryError) as error:
-        sys.exit(f"Error: {error}")

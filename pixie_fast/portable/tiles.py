@@ -67,7 +67,7 @@ class Tile(NamedTuple):
 
     def conv(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1) -> Tensor:
         x, padding = self.pad(x, (weight.shape[2] - stride) // 2)
-        return F.conv2d(x, weight, bias, stride, padding)
+        return F.conv2d(x.to(weight.dtype), weight, bias, stride, padding)
 
     def trim(self, x: Tensor, amount: int) -> Tensor:
         """`x` with `amount` less of its halo."""
@@ -113,13 +113,18 @@ def cover(x: Tensor, cell: int = 1, *, least: int = 1, widest: int | None = None
     `weight` says how much more memory than a block the work on a tile needs.
     """
     everything = whole(x, cell)
-    if torch.compiler.is_compiling() or x.shape[0] == 0:
+    if x.shape[0] == 0:
         return [everything]
     batch, height, width = (span.size for span in everything)
     cells = max(1, int(tile_bytes(x.device) / (x.element_size() * weight * x.shape[1] * cell * cell)))
     across = max(math.isqrt(cells), cells // height)
     columns = spans(width, min(across, widest or across), least)
     return stack(batch, height, columns, cells, least)
+
+
+def for_inference(x: Tensor, cell: int) -> list[Tile]:
+    """Backward needs a dense convolution's maps whole, or else repeats it, which costs more than it saves."""
+    return [whole(x, cell)] if torch.is_grad_enabled() and x.requires_grad else cover(x, cell, least=2, weight=0.5)
 
 
 def bands(x: Tensor, pixels: int) -> list[Tile]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .core.layout import new_map
-from .precision import widen, without_autocast
+from ..core.layout import new_map
+from ..core.precision import widen, without_autocast
 from .tiles import Cut, Tile
 
 
@@ -21,7 +21,7 @@ def sweep(
 ) -> Tensor:
     """Joins the results of `step(tile, *pieces of cut, *shared)`: as a map, or with no scale as each image's sum."""
     tensors = [*(x for x, _ in cut), *shared]
-    if not torch.compiler.is_compiling() and cut[0][0].is_cpu and type(cut[0][0]) is Tensor:  # not a fake one
+    if cut[0][0].is_cpu and type(cut[0][0]) is Tensor:  # not a fake one
         hold_heap()
     with without_autocast(cut[0][0]):
         if len(tiles) == 1:

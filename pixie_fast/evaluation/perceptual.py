@@ -9,10 +9,10 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from .core.layout import as_pixels, channels_last
-from .precision import widen
-from .sweep import sweep
-from .tiles import Cut, Tile, cover, whole
+from ..core.layout import as_pixels, channels_last
+from ..core.precision import widen
+from ..portable.sweep import sweep
+from ..portable.tiles import Cut, Tile, cover, whole
 
 BACKBONE = "timm/vgg16.tv_in1k"
 SMALLEST_SIDE = 16  # VGG halves a picture four times

@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .files import staged
-from .reference import Config
+from ..data.files import staged
+from ..reference import Config
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-BUNDLED = Path(__file__).with_name("weights")
+BUNDLED = Path(__file__).parents[1] / "weights"
 
 
 def save(folder: str | os.PathLike[str], config: Config, state: dict[str, Tensor]) -> None:

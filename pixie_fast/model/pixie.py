@@ -3,18 +3,21 @@
 import copy
 import os
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Self, TypeVar, overload
 
 from torch import Tensor, nn
 
-from . import checkpoint, folds, glue, reference
-from .blocks import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
-from .core.layout import channels_last
-from .ops.dispatch import wants_triton
-from .portable.encoder import fast_products
-from .reference.model import Up, pad, patch_grids
+from .. import reference
+from ..core.private import children
+from ..ops.routing import Route, route
+from ..portable.encoder import fast_products
+from ..reference.model import SCALES, pad
+from . import checkpoint, fusion, plain, prompts, stream
+from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
+from .embedding import MRPE
 
 Module = TypeVar("Module", bound=nn.Module)
+PYRAMID = plain.named(**{f"scales.{s}": plain.layer(reference.Scale) for s in range(SCALES)})
 
 
 class PixIE(reference.PixIE):
@@ -25,40 +28,42 @@ class PixIE(reference.PixIE):
         fuse_children(self)
 
     def forward(self, image: Tensor, tokens: Tensor | None = None) -> Tensor:
+        if (scales := self.plain_scales()) is None:
+            return super().forward(image, tokens)
         self.check(image, tokens)
-        scales, padded = cast(list[reference.Scale], list(self.scales)), pad(image)
-        prompts, shifts = self.projected_prompts(padded, tokens), folds.tap_shifts(self.stem.weight)
-
-        # All scales advance together, so only one map of each is alive.
-        maps = [self.stem(channels_last(padded))]
-        del padded
-        for scale in scales[1:]:
-            maps.append(glue.down(maps[-1], scale, 0, None, shifts))
-        large = wants_triton(image) and glue.is_large(maps[0])
-        for k in range(len(scales[0].denoise)):
-            for s, scale in enumerate(scales):
-                block = scale.denoise[k]
-                for step in block.halves() if large and isinstance(block, DenoisingBlock) else [block]:
-                    maps[s] = step(maps[s])
-                if s:
-                    maps[s] = glue.down(maps[s - 1], scale, k + 1, maps[s], shifts)
+        prompts, maps = self.prompts_and_stem(pad(image), tokens)
+        stream.denoise_(maps, scales)
         for s, scale in enumerate(scales):
             maps[s] = scale.embed(maps[s])
             for block in scale.blocks:
                 maps[s] = block(maps[s], prompts[s])
-        residual = glue.fuse_scales(maps, [cast(Up, scale.up) for scale in scales[1:]], self.fusion, shifts)
-        return image + residual[:, :, : image.shape[2], : image.shape[3]]
+        return image + fusion.residual(self, scales, maps)[:, :, : image.shape[2], : image.shape[3]]
+
+    def prompts_and_stem(self, padded: Tensor, tokens: Tensor | None) -> tuple[list[Tensor | None], list[Tensor]]:
+        return self.prompts(padded, self.encode(padded) if tokens is None else tokens), [stream.stem(self.stem, padded)]
+
+    def prompts(self, padded: Tensor, tokens: Tensor | None) -> list[Tensor | None]:
+        found = None if tokens is None else prompts.from_tokens(self, padded, tokens)
+        return found or super().prompts(padded, tokens)
 
     def encode(self, padded: Tensor) -> Tensor | None:
+        if self.encoder is None:
+            return None
+        if route("PixIE", padded) is not Route.TILES:
+            return self.encoder(padded)
         with fast_products(padded):
-            return None if self.encoder is None else self.encoder(padded)
+            return self.encoder(padded)
 
-    def projected_prompts(self, padded: Tensor, tokens: Tensor | None) -> Sequence[Tensor | None]:
-        tokens = self.encode(padded) if tokens is None else tokens
-        if tokens is None:
-            return self.prompts(padded, None)
-        projected = glue.project(tokens, self.prompt)
-        return [glue.prompt(projected, grid) for grid in patch_grids(padded)]
+    def plain_scales(self) -> Sequence[Any] | None:
+        """The scales, if `forward` can do their work without calling them: all plain, and of one depth."""
+        scales: list[Any] = list(self.scales)
+        if len(scales) != SCALES or plain.sources(self, PYRAMID) is None:
+            return None
+        depth = len(scales[0].denoise)
+        for s, scale in enumerate(scales):
+            if "stream" in scale.__dict__ or (len(scale.denoise), len(scale.down) > 0) != (depth, s > 0):
+                return None
+        return scales
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes `config.json` and `model.safetensors`. The frozen encoder is named there, not stored."""
@@ -80,7 +85,9 @@ class PixIE(reference.PixIE):
         return model.eval()
 
 
-FAST = {fast.__base__: fast for fast in (PixIE, DenoisingBlock, LayerNormMDTA, LayerNormGDFN, MRPE, DPPB, SCC)}
+FAST: dict[Any, Any] = {
+    fast.__base__: fast for fast in (PixIE, DenoisingBlock, LayerNormMDTA, LayerNormGDFN, MRPE, DPPB, SCC)
+}
 
 
 @overload
@@ -94,14 +101,14 @@ def fuse(module: nn.Module) -> nn.Module:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    twin = copy.copy(module)
-    vars(twin).update({name: copy.copy(value) for name, value in vars(twin).items() if isinstance(value, dict | set)})
-    twin.__class__ = FAST.get(type(module), type(module))
+    twin = object.__new__(FAST.get(type(module), type(module)))
+    state = nn.Module.__getstate__(module)  # a parametrised module refuses `copy.copy`
+    vars(twin).update({name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in state.items()})
     fuse_children(twin)
     return twin
 
 
 def fuse_children(module: nn.Module) -> None:
-    for name, child in module._modules.items():
+    for name, child in children(module).items():
         if child is not None and any(type(part) in FAST for part in child.modules()):
-            module._modules[name] = fuse(child)
+            children(module)[name] = fuse(child)

@@ -1,0 +1,23 @@
+"""The `pixie-fast` command. Each subcommand imports what it needs when it runs."""
+
+import sys
+
+import typer
+
+from . import enhance, evaluate, train
+
+app = typer.Typer(
+    help="PixIE, a low-light image enhancer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (enhance.enhance, train.train, evaluate.evaluate):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="pixie-fast")
+    except (OSError, ValueError, FloatingPointError, MemoryError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,55 @@
+"""`pixie-fast enhance`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from .options import Device, Weights
+
+if TYPE_CHECKING:
+    from ..enhancing.engine import Engine
+
+SAMPLE = Path(__file__).parents[1] / "sample.jpg"
+
+
+def enhance(
+    output: Annotated[Path, Option("--output", "-o", help="A folder; or for one photo, a file.")],
+    inputs: Annotated[list[Path] | None, Argument(metavar="INPUT", help="Photos, or folders of them.")] = None,
+    sample: Annotated[bool, Option("--sample", help="Enhance the bundled sample photo.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Also write NAME-compare, with before and after.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace existing outputs, but never an input.")] = False,
+    weights: Weights = None,
+    encoder: Annotated[str | None, Option(help="With no network: local-dir:FOLDER, a copy of the encoder.")] = None,
+    device: Device = None,
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the arithmetic.")] = "auto",
+) -> None:
+    """Brighten photos: JPEG, PNG, TIFF, BMP and WebP, of up to 120 megapixels."""
+    from ..enhancing import plan, run
+
+    def start() -> "Engine":
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # with no network it logs every retry
+        from ..core import devices
+        from ..enhancing import api, engine
+        from ..reference import EncoderUnavailableError
+
+        try:
+            return engine.Engine(api.load(weights, devices.choose(device), encoder), precision)
+        except EncoderUnavailableError as error:
+            cause = str(error.__cause__).strip().partition("\n")[0]
+            raise OSError(
+                "The encoder could not be downloaded or read. Check the network, or pass --encoder local-dir:FOLDER "
+                f"with a copy of its Hub repository. Cause: {cause}"
+            ) from error
+
+    if not (inputs := (inputs or []) + [SAMPLE] * sample):
+        raise ValueError("Name a photo or a folder, or try --sample")
+    jobs = plan.plan(inputs, output, compare)
+    if jobs[0].output == output and not overwrite and all(path.exists() for path in jobs[0].outputs):
+        raise FileExistsError(f"{output} exists: pass --overwrite to replace it")
+    tally = run.enhance_files(jobs, overwrite, start)
+    print(f"{tally}. The output is {output}" if tally.done or tally.kept else tally)
+    if tally.failed:
+        raise typer.Exit(1)

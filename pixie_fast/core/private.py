@@ -1,0 +1,67 @@
+"""Every use of torch's private API. Each answers a question that has no public answer, or none that is cheap."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as hooks
+
+# Types that give no operator a meaning of their own. The compiler's two stand in for a plain tensor.
+ORDINARY = (Tensor, nn.Parameter, type(None), FakeTensor, FunctionalTensor)
+CONV_FORWARD, CONV_STEP = nn.Conv2d.forward, nn.Conv2d._conv_forward
+
+
+def is_transformed() -> bool:
+    """Under torch.func, forward-mode AD, jit.trace or export. torch 2.11 compiles `is_exporting()` to True."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
+        or torch.compiler._is_exporting_flag
+    )
+
+
+def needs_dispatcher(arguments: Sequence[Any]) -> bool:
+    """Whether autograd, a dispatch mode or a fake tensor has to see an op's call."""
+    return (
+        (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))  # type: ignore[attr-defined]
+        or torch._C._len_torch_dispatch_stack() > 0
+        or type(arguments[0]) is FakeTensor
+    )
+
+
+def all_layers_are_changed() -> bool:
+    """By a global hook, or a patch of `nn.Conv2d` itself."""
+    return (
+        bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+        or bool(hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+        or nn.Conv2d.forward is not CONV_FORWARD
+        or nn.Conv2d._conv_forward is not CONV_STEP
+    )
+
+
+def unhooked(root: nn.Module, paths: Iterable[Sequence[str]]) -> list[tuple[Any, dict[str, Any]]] | None:
+    """The module at each path, and its own parameters. None if one is missing, or has a hook or a replaced method."""
+    if all_layers_are_changed():
+        return None
+    found = []
+    for path in paths:
+        layer: Any = root
+        for name in path:
+            if (layer := layer._modules.get(name)) is None:
+                return None
+        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+            return None
+        if "forward" in layer.__dict__ or "_conv_forward" in layer.__dict__:
+            return None
+        found.append((layer, layer._parameters))
+    return found
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """The live table. Unlike `named_children`, it has every name of a module that is registered twice."""
+    return module._modules

@@ -1,0 +1,1 @@
+"""Pictures, pairs of them and whole files: what the applications share."""

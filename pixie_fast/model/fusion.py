@@ -1,0 +1,73 @@
+"""The residual, from each scale's refined map: `up`, the concatenation and `fusion`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops, reference
+from ..core.layout import as_map
+from ..core.precision import autocast
+from ..ops.routing import Route, route
+from ..portable.layers import gelu_, prepared
+from ..portable.sweep import sweep
+from ..portable.tiles import Cut, Tile, for_inference, whole
+from ..reference.model import SCALES, Up, shuffle
+from . import folds, plain
+from .plain import conv, layer, named
+from .stream import is_large
+
+CELL = 2 ** (SCALES - 1)  # a pixel of the coarsest scale
+LAYERS = named(
+    **{"scales.0.up": layer(nn.Identity), "scales.1.up": conv(3, kind=Up), "scales.2.up": conv(3, kind=Up)},
+    fusion=layer(reference.Fusion) | named(conv1=conv(3, bias=True), conv2=conv(3, bias=True)),
+)
+
+
+def residual(model: reference.PixIE, scales: Sequence[Any], maps: list[Tensor]) -> Tensor:
+    way = route("PixIE", *maps)
+    fused = way in (Route.KERNELS, Route.TILES) and [getattr(x.up, "factor", 1) for x in scales] == [1, 2, 4]
+    if not fused or not (found := plain.weights(model, LAYERS)):
+        return model.fusion([scale.up(x) for scale, x in zip(scales, maps, strict=True)])
+    ups = [autocast(folds.by_sub_pixel(found[0], 2)), autocast(folds.by_sub_pixel(found[1], 4))]
+    return (on_kernels if way is Route.KERNELS else in_tiles)(maps, ups, *found[2:])
+
+
+def on_kernels(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tensor:
+    def head(tile: Tile, x: Tensor, first: Tensor, first_bias: Tensor, last: Tensor, last_bias: Tensor) -> Tensor:
+        return tile.conv(ops.bias_gelu(tile.conv(x, first), first_bias), last, last_bias)
+
+    tiles = for_inference(maps[0], CELL) if is_large(maps[0]) else [whole(maps[0], CELL)]
+    return joined(head, tiles, maps, [*ups, *map(autocast, weights)])
+
+
+def in_tiles(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tensor:
+    """Three outputs leave most of a CPU's vector idle, so four pixels share one."""
+
+    def head(tile: Tile, x: Tensor, first: Tensor, first_bias: Tensor, last: Tensor, last_bias: Tensor) -> Tensor:
+        return shuffle(tile.conv(gelu_(tile.conv(x, first, first_bias)), last, last_bias, stride=2), 2)
+
+    last = folds.unshuffled(weights[2], folds.tap_shifts(weights[2])), weights[3].repeat_interleave(4)
+    return joined(head, for_inference(maps[0], CELL), maps, [*ups, *map(prepared, (*weights[:2], *last))])
+
+
+def joined(head: Callable[..., Tensor], tiles: list[Tile], maps: list[Tensor], weights: list[Tensor]) -> Tensor:
+    """`head` on the three maps at full resolution, side by side. The first two weights are those of `up`."""
+
+    def step(tile: Tile, fine: Tensor, middle: Tensor, coarse: Tensor, *weights: Tensor) -> Tensor:
+        x = torch.cat(
+            [shuffled(fine, 1), shuffled(tile.conv(middle, weights[0]), 2), shuffled(tile.conv(coarse, weights[1]), 4)],
+            -1,
+        )
+        return head(tile, tile.trim(as_map(x.flatten(4, 6).flatten(1, 3)), CELL - 2), *weights[2:])
+
+    return sweep(step, tiles, list(zip(maps, (Cut(4, 4), Cut(2, 3), Cut(1, 2)), strict=True)), weights, Cut(CELL))
+
+
+def shuffled(x: Tensor, factor: int) -> Tensor:
+    """Channels ordered by sub-pixel, at full resolution, as a view `[B, H/4, 2, 2, W/4, 2, 2, C]`."""
+    batch, channels, height, width = x.shape
+    cell, channels = CELL // factor, channels // factor**2
+    x = x.view(batch, factor, factor, channels, height // cell, cell, width // cell, cell)
+    return x.permute(0, 4, 5, 1, 6, 7, 2, 3).reshape(batch, height // cell, 2, 2, width // cell, 2, 2, channels)
