@@ -18,10 +18,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from pixie_fast.kernels.common.launch import family_of, target_of
+
 from .traffic import Launch
 
 # The most shared memory that one program may have.
-SHARED_LIMITS = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10, "sm_120": 99 << 10, "gfx942": 64 << 10}
+SHARED_LIMITS = {
+    target: size << 10
+    for target, size in {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64}.items()
+}
 
 
 @dataclass
@@ -42,7 +47,8 @@ def is_nvidia(target: str) -> bool:
 
 def build(launch: Launch, target: str) -> Any:
     """Triton's compiled kernel. Launches that share their code get the same object."""
-    gpu = GPUTarget("cuda", int(target[3:]), 32) if is_nvidia(target) else GPUTarget("hip", target, 64)
+    lanes = 64 if family_of(target) == "cdna" else 32
+    gpu = GPUTarget("cuda", int(target[3:]), lanes) if is_nvidia(target) else GPUTarget("hip", target, lanes)
     driver = SimpleNamespace(
         get_current_target=lambda: gpu, get_current_device=lambda: target, get_current_stream=lambda device: 0
     )
@@ -50,19 +56,12 @@ def build(launch: Launch, target: str) -> Any:
         return launch.kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.settings)
 
 
-def target_of(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return None
-    gpu = torch.cuda.get_device_properties(device)
-    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-
-
 def precompile(launches: Iterable[Launch], device: torch.device) -> None:
     """Fills Triton's cache on all cores. A launch compiles on one, and reports what fails here."""
-    if (target := target_of(device)) is not None:
+    if device.type == "cuda":
         with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             for launch in launches:
-                build(launch, target)
+                build(launch, target_of(device))
 
 
 def examine(launch: Launch, target: str) -> Binary:
@@ -82,7 +81,7 @@ def examine_kernel(kernel: Any, target: str) -> Binary:
     else:
         assembly = kernel.asm["amdgcn"]
         registers, spilled = number(r"\.vgpr_count:\s+(\d+)", assembly), number(r"ScratchSize: (\d+)", assembly)
-        patterns = (r"(global|buffer)_(load|store)_dwordx4", r"v_mfma", r"(global|buffer)_atomic")
+        patterns = (r"(global|buffer)_(load|store)_(dwordx4|b128)", r"v_(mfma|wmma)", r"(global|buffer)_atomic")
     wide, tensor_cores, atomics = (re.search(pattern, assembly) is not None for pattern in patterns)
     meta = kernel.metadata
     return Binary(registers, spilled, meta.shared, meta.num_warps, wide, tensor_cores, atomics, assembly)

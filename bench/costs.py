@@ -22,7 +22,7 @@ RATES = {
     "L1": 128 * CYCLES,  # bytes
     "issue": 4 * CYCLES,  # warp instructions
     "special": CYCLES / 2,  # warp instructions of the special-function units
-    "tensor": 4096 * CYCLES,  # 16-bit multiply-adds
+    "tensor": 2048 * CYCLES,  # 16-bit multiply-adds
 }
 ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "addi": operator.add,

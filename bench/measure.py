@@ -65,7 +65,7 @@ def parity(name: str, settings: Settings) -> float:
     if settings.device.type == "cuda":
         from . import compiler, traffic  # they need Triton
 
-        kernels = traffic.trace(case, mode, target=compiler.target_of(settings.device) or "").kernels
+        kernels = traffic.trace(case, mode, target=compiler.target_of(settings.device)).kernels
         compiler.precompile(kernels, settings.device)
     return check(case, mode)
 

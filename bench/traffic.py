@@ -118,7 +118,7 @@ def as_cudnn(func: Any, args: Any, out: Any) -> Any:
 def recording(target: str = "sm_90", strict: bool = False, recorder: Recorder | None = None) -> Iterator[list[Launch]]:
     """Every op takes the Triton backend, with the launch settings of `target`, but nothing runs."""
     recorder = recorder or Recorder(strict)
-    family = "amd" if target.startswith("gfx") else "hopper" if target == "sm_90" else "nvidia"
+    family = launch.family_of(target)
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: recorder.record(kernel, grid)),
         mock.patch.object(routing, "device_gap", lambda device: None),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core.layout import channels_last, new_map
 from .common.activations import gelu
-from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, splits
+from .common.launch import Grads, cdiv, kernel, launch, new_sums, settings, splits
 from .common.partial_sums import weight_grad
 from .common.tiles import load_tile, load_vector, store_tile
 
@@ -57,24 +57,23 @@ def bias_gelu_bwd_kernel(
 
 def tiling(x: Tensor) -> tuple[int, tuple[int, int], dict[str, int]]:
     """The pixels, the grid of tiles, and the constexprs."""
-    channels, block_c = x.shape[1], block(x.shape[1], 128)
-    count, block_p = x.numel() // channels, 4096 // block_c
-    settings = {"CHANNELS": channels, "BLOCK_P": block_p, "BLOCK_C": block_c, "num_warps": 8}
-    return count, (cdiv(count, block_p), cdiv(channels, block_c)), settings
+    channels, count = x.shape[1], x.numel() // x.shape[1]
+    config = settings("bias_gelu", x, channels) | {"CHANNELS": channels}
+    return count, (cdiv(count, config["BLOCK_P"]), cdiv(channels, config["BLOCK_C"])), config
 
 
 def bias_gelu_forward(x: Tensor, bias: Tensor) -> Tensor:
-    (count, grid, settings), out = tiling(x), new_map(x)
-    launch(bias_gelu_fwd_kernel, grid, channels_last(x), bias.contiguous(), out, count, **settings)
+    (count, grid, config), out = tiling(x), new_map(x)
+    launch(bias_gelu_fwd_kernel, grid, channels_last(x), bias.contiguous(), out, count, **config)
     return out
 
 
 def bias_gelu_backward(grad: Tensor, x: Tensor, bias: Tensor, needs: Sequence[bool]) -> Grads:
-    count, (tiles, blocks), settings = tiling(x)
-    programs = splits(tiles, blocks)
+    count, (tiles, blocks), config = tiling(x)
+    programs = splits(tiles, blocks, config)
     d_x, d_bias = new_map(x) if needs[0] else None, new_sums(x, programs, x.shape[1]) if needs[1] else None
     launch(
         bias_gelu_bwd_kernel, (programs, blocks), channels_last(grad), channels_last(x), bias.contiguous(),
-        d_x, d_bias, count, **settings,
+        d_x, d_bias, count, **config,
     )  # fmt: skip
     return d_x, weight_grad(d_bias, bias)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core.layout import new_map
 from .common.activations import centre, rms_normalise, rms_normalise_grad
-from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, splits
+from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, settings, splits
 from .common.partial_sums import weight_grad
 from .common.places import moved, pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
@@ -40,14 +40,14 @@ def dconv_depthwise_bwd_kernel(
     OUTPUTS: tl.constexpr = GROUPS * PADDED
     BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_O - 1) // BLOCK_O
     program = tl.program_id(0) // BLOCKS
-    start = program_place(program, height, width, steps, BLOCK_P, TILE_W, False)
+    start = program_place(program, height, width, steps, BLOCK_P, TILE_W)
     output, channel = tl.program_id(0) % BLOCKS * BLOCK_O + tl.arange(0, BLOCK_O), tl.arange(0, BLOCK_C)
     stored, real = unpadded(output, GROUPS, GROUP, PADDED)
     d_weights = tl.zeros((BLOCK_O, BLOCK_C), tl.float32)
     zeros = tl.zeros((BLOCK_P, BLOCK_O), tl.float32)
     d_taps = (zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros)
     for step in range(steps):
-        place = stepped(start, step, TILE_W, False)
+        place = stepped(start, step, TILE_W)
         at, total = pixels(place), zeros
         centres = widen(load_pixels(hidden, at, output, OUTPUTS))
         for tap in tl.static_range(9):
@@ -124,10 +124,10 @@ def dconv_backward(
     With a norm there is also a residual around the whole block, whose gradient is `grad`.
     """
     batch, channels, height, width = x.shape
-    tile = 16384 // dconv.pointwise.element_size() // dconv.block_c
-    block_o = block(min(tile, dconv.outputs), 32)
-    blocks = cdiv(dconv.outputs, block_o)
-    sweep = dconv.sweep(block(tile, 64 if channels <= 32 else 32), programs_each=blocks)
+    config = settings("dconv_depthwise_bwd", dconv.pointwise, channels)
+    config["BLOCK_O"] = block(dconv.outputs, config["BLOCK_O"])
+    blocks = cdiv(dconv.outputs, config["BLOCK_O"])
+    sweep = dconv.sweep(config, blocks)
     d_hidden = new_map(d_result)
     d_pointwise = new_sums(x, batch * sweep.programs, dconv.pointwise.numel()) if needs[3] else None
     d_depthwise = new_sums(x, batch * sweep.programs, dconv.depthwise.numel()) if needs[4] else None
@@ -135,22 +135,20 @@ def dconv_backward(
         dconv_depthwise_bwd_kernel, (batch * sweep.programs * blocks,),
         d_result, x if norm is None else source.normed, *source[:2],
         d_hidden, d_pointwise, d_depthwise, *sweep.sizes,
-        BLOCK_C=dconv.block_c, BLOCK_O=block_o, num_warps=8, num_stages=1, **sweep.settings,
+        BLOCK_C=dconv.block_c, **sweep.settings,
     )  # fmt: skip
     d_convolutions = weight_grad(d_pointwise, dconv.pointwise), weight_grad(d_depthwise, dconv.depthwise)
     if not any(needs[:3]):
         return None, None, None, *d_convolutions
 
-    count, block_p = batch * height * width, block(8192 // dconv.block_c // x.element_size(), 128)
-    if block_p < 64:  # a short tile's warps sit side by side, and each needs its own columns
-        block_p = 16
-    programs = splits(cdiv(count, block_p), 1)
+    count, config = batch * height * width, settings("dconv_pointwise_bwd", x, channels)
+    config["BLOCK_O"] = block(dconv.outputs, config["BLOCK_O"])
+    programs = splits(cdiv(count, config["BLOCK_P"]), 1, config)
     d_x = new_map(x) if needs[0] else None
     d_norm = [new_sums(x, programs, channels) if need else None for need in needs[1:3]]
     around = (None, None, None) if norm is None else (x, norm.weight.contiguous(), grad)
     launch(
         dconv_pointwise_bwd_kernel, (programs,), d_hidden, dconv.pointwise, *around, d_x, *d_norm, count,
-        BLOCK_C=dconv.block_c, BLOCK_P=block_p, BLOCK_O=block_o, PRECISION=dconv.precision,
-        num_warps=4 if channels <= 32 else 8, **dconv.sizes,
+        BLOCK_C=dconv.block_c, PRECISION=dconv.precision, **dconv.sizes, **config,
     )  # fmt: skip
     return d_x, *((None, None) if norm is None else map(weight_grad, d_norm, norm)), *d_convolutions

@@ -19,13 +19,15 @@ from torch import Tensor
 from ..core.layout import channels_last, new_map
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights
 from .common.activations import rms_normalise
-from .common.launch import block, cdiv, has_large_tiles, is_amd, kernel, launch, new_sums, precision, splits
-from .common.tiles import dot, load_pixels, load_tile, store_pixels, widen
-from .ffn import ffn, ffn_arguments
+from .common.launch import block, cdiv, kernel, launch, new_sums, precision, settings, splits
+from .common.packed import add, multiply, multiply_add, narrow, working
+from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, widen
+from .ffn import add_block, ffn_arguments, load_block
 from .field import field, open_row, open_strip, strip_settings, tabulate
 from .scc import Compaction
 
 EPS = tl.constexpr(RMS_NORM_EPS)
+SWEEPS = ("dppb_compress", "dppb_ffn")
 
 
 @triton.jit
@@ -37,17 +39,25 @@ def modulate(
     CHUNKS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`scale * RMSNorm(x) + shift`, where `SCALE` is the number of the scale's chunk."""
+    """`scale * RMSNorm(x) + shift` in the dtype of `x`, where `SCALE` is the number of the scale's chunk."""
     channel = tl.arange(0, x.shape[1])
-    scaled = field(row, SCALE, channel, None, CHANNELS, CHUNKS, PRECISION) * rms_normalise(x, EPS, CHANNELS)[0]
-    return field(row, SCALE + 1, channel, scaled, CHANNELS, CHUNKS, PRECISION)
+    normed = multiply(x, rms_normalise(widen(x), EPS, CHANNELS)[1].to(x.dtype))
+    scale = narrow(field(row, SCALE, channel, CHANNELS, CHUNKS, PRECISION), x)
+    return multiply_add(scale, normed, narrow(field(row, SCALE + 1, channel, CHANNELS, CHUNKS, PRECISION), x))
 
 
 @triton.jit
-def add_attention(
-    x: tl.tensor, update: tl.tensor, row: tl.tuple, CHANNELS: tl.constexpr, PRECISION: tl.constexpr
+def add_gated(
+    x: tl.tensor,
+    update: tl.tensor,
+    row: tl.tuple,
+    GATE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    return x + field(row, 0, tl.arange(0, x.shape[1]), None, CHANNELS, 6, PRECISION) * widen(update)
+    """`x + gate * update`, where both have one dtype and `GATE` is the number of the gate's chunk."""
+    return multiply_add(narrow(field(row, GATE, tl.arange(0, x.shape[1]), CHANNELS, CHUNKS, PRECISION), x), update, x)
 
 
 @triton.jit
@@ -61,9 +71,10 @@ def program_rows(
 
 
 @triton.jit
-def folded_index(line: tl.tensor, CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr, PATCH: tl.constexpr) -> tl.tuple:
-    """Where the padded pixels of row `line` of a patch lie in the folded patch, and which are not padding."""
-    index = tl.arange(0, PATCH * BLOCK_C)
+def folded_index(
+    line: tl.tensor, index: tl.tensor, CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr, PATCH: tl.constexpr
+) -> tl.tuple:
+    """Where the padded values `index` of row `line` of a patch lie in the folded patch, and which are not padding."""
     if CHANNELS == BLOCK_C:
         return line * (PATCH * CHANNELS) + index, index >= 0
     else:
@@ -87,25 +98,30 @@ def dppb_compress_kernel(
     TERMS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """The product has few rows and columns and a long sum, so it is a batch of `PARTS` short ones: one a warp."""
+    PARTS: tl.constexpr = 8
+    RUN: tl.constexpr = PATCH * BLOCK_C // PARTS
     index, line, first, end = program_rows(token_rows, width, steps, TOKENS, PATCH)
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
     if compress is not None:
-        folded, used = folded_index(line, CHANNELS, BLOCK_C, PATCH)
-        pointers = compress + folded[:, None] + lane[None, :] * (PATCH * PATCH * CHANNELS)
-        weights = tl.load(pointers, mask=used[:, None] & (lane < DIM)[None, :], other=0.0)
-    for token_row in tl.range(first, end, num_stages=2):
+        within = tl.arange(0, PARTS)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
+        folded, used = folded_index(line, within, CHANNELS, BLOCK_C, PATCH)
+        pointers = compress + folded + lane[None, :, None] * (PATCH * PATCH * CHANNELS)
+        weights = tl.load(pointers, mask=used & (lane < DIM)[None, :, None], other=0.0)
+    for token_row in range(first, end):
         at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
-        u = modulate(widen(load_pixels(x, at, channel, CHANNELS)), row, 0, CHANNELS, 6, PRECISION)
+        values = working(load_pixels(x, at, channel, CHANNELS), x.dtype.element_ty, PACKED)
+        u = modulate(values, row, 0, CHANNELS, 6, PRECISION).to(knots.dtype.element_ty)
         if compress is None:
             store_pixels(u, out, at, channel, CHANNELS)
         else:
-            part = dot(tl.reshape(u.to(weights.dtype), (TOKENS, PATCH * BLOCK_C)), weights, None, PRECISION)
-            store_pixels(
-                part, out, ((line.to(tl.int64) * token_rows + token_row) * width, token, token < width), lane, DIM
-            )
+            part = tl.sum(dot(weights, tl.permute(tl.reshape(u, (TOKENS, PARTS, RUN)), (1, 2, 0)), None, PRECISION), 0)
+            tokens = ((line.to(tl.int64) * token_rows + token_row) * width, token, token < width)
+            store_pixels(tl.trans(part), out, tokens, lane, DIM)
 
 
 @kernel
@@ -134,6 +150,9 @@ def dppb_ffn_kernel(
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    RESIDENT: tl.constexpr,  # whether the FFN's weights stay on the chip, or are read again for each row
+    PARK: tl.constexpr,  # whether the row waits in the cache, not in registers, while the FFN runs
+    PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     CHUNKS: tl.constexpr = 3 if update is None else 6
@@ -143,81 +162,82 @@ def dppb_ffn_kernel(
     channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
     layers = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
     if expand is not None:
-        folded, used = folded_index(line, CHANNELS, BLOCK_C, PATCH)
+        folded, used = folded_index(line, tl.arange(0, PATCH * BLOCK_C), CHANNELS, BLOCK_C, PATCH)
         weights = load_tile(expand, folded, used, lane, DIM)
+    blocks: tl.tuple = ()
+    for unit in tl.static_range(0, HIDDEN if RESIDENT else 0, BLOCK_H):
+        blocks += (load_block(layers, unit, CHANNELS, HIDDEN, BLOCK_C, BLOCK_H),)
     # With no weight to keep, a program takes one row, and holds nothing in registers for the next.
-    for step in range(1 if expand is None else end - first):
+    for step in range(end - first if RESIDENT or expand is not None else 1):
         token_row = first + step
         at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
-        values = widen(load_pixels(x, at, channel, CHANNELS))
         if expand is not None:
             mixed = load_pixels(update, (tl.cast(token_row, tl.int64) * width, token, token < width), lane, DIM)
             bias = tl.load(expand_bias + folded, mask=used, other=0.0).to(tl.float32)[:, None]
-            expanded = (dot(weights, tl.trans(mixed), None, PRECISION) + bias).to(mixed.dtype)
-            expanded = tl.reshape(tl.trans(expanded), (TOKENS * PATCH, BLOCK_C))
-            values = add_attention(values, expanded, row, CHANNELS, PRECISION)
+            attended = (dot(weights, tl.trans(mixed), None, PRECISION) + bias).to(mixed.dtype)
+            attended = tl.reshape(tl.trans(attended), (TOKENS * PATCH, BLOCK_C))
         elif update is not None:
-            values = add_attention(values, load_pixels(update, at, channel, CHANNELS), row, CHANNELS, PRECISION)
-        if BLOCK_C > 32:  # wait in the cache, not in registers, while the FFN runs
+            attended = load_pixels(update, at, channel, CHANNELS)
+        values = working(load_pixels(x, at, channel, CHANNELS), x.dtype.element_ty, PACKED)
+        if update is not None:
+            values = add_gated(values, attended.to(values.dtype), row, 0, CHANNELS, CHUNKS, PRECISION)
+        if PARK:
             store_pixels(values, out, at, channel, CHANNELS)
-        u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
-        result = ffn(u, None, layers, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
-        result *= field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
-        if BLOCK_C > 32:
+        u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION).to(knots.dtype.element_ty)
+        total = tl.zeros(u.shape, tl.float32)
+        for k in tl.static_range(len(blocks)):
+            total = add_block(total, u, blocks[k], HIDDEN, PACKED, PRECISION)
+        if not RESIDENT:
+            for unit in range(0, hidden, BLOCK_H):
+                block = load_block(layers, unit, CHANNELS, HIDDEN, BLOCK_C, BLOCK_H)
+                total = add_block(total, u, block, HIDDEN, PACKED, PRECISION)
+        result = add(narrow(total, values), load_vector(fc2_bias, channel, CHANNELS).to(values.dtype))
+        if PARK:
             tl.debug_barrier()
-            values = widen(load_pixels(out, at, channel, CHANNELS))
-        store_pixels(values + result, out, at, channel, CHANNELS)
+            values = load_pixels(out, at, channel, CHANNELS).to(values.dtype)
+        values = add_gated(values, result, row, SCALE + 2, CHANNELS, CHUNKS, PRECISION)
+        store_pixels(values, out, at, channel, CHANNELS)
 
 
-def tile_settings(x: Tensor, m: Tensor, tokens: int, warps: int) -> dict[str, Any]:
-    sizes = {"CHANNELS": x.shape[1], "BLOCK_C": block(x.shape[1]), "PRECISION": precision(m), "num_warps": warps}
-    return sizes | strip_settings(tokens, PATCH)
+def row_settings(name: str, x: Tensor, m: Tensor) -> dict[str, Any]:
+    """The settings of a kernel that works on rows of strips."""
+    config = settings(name, m, x.shape[1])
+    sizes = {"CHANNELS": x.shape[1], "BLOCK_C": block(x.shape[1]), "PRECISION": precision(m)}
+    return config | sizes | strip_settings(config["TOKENS"], PATCH)
 
 
-def sweep_settings(x: Tensor, m: Tensor) -> tuple[dict[str, Any], int]:
-    """The constexprs of the kernels that hold a row through the FFN, and the hidden channels in one of its blocks."""
-    row_bytes = block(x.shape[1]) * m.element_size()
-    if row_bytes <= 128 or (x.shape[1] == 128 and has_large_tiles(m)):
-        return tile_settings(x, m, 8, 8), 32 if row_bytes <= 128 else 16
-    return tile_settings(x, m, 2, 4), 128 // m.element_size() // (1 if row_bytes <= 256 else 2)
-
-
-def slice_fits(m: Tensor, block_c: int, dim: int) -> bool:
-    """Whether a program can keep its slice of SCC's weights on the chip. On AMD, Triton 3.6 spills a wider row's."""
-    return PATCH * block_c * block(dim) * m.element_size() <= 32768 and (block_c <= 32 or not is_amd(m))
+def launch_rows(kernel: Any, m: Tensor, config: dict[str, Any], *args: Any, keeps_weights: bool = True) -> None:
+    """At least four rows share the weights that a program keeps."""
+    batch, _, height, width = m.shape
+    rows, programs_a_row = batch * height, cdiv(width, config["TOKENS"]) * PATCH
+    steps = max(1, cdiv(rows, splits(cdiv(rows, 4), programs_a_row, config))) if keeps_weights else 1
+    launch(kernel, (programs_a_row * cdiv(rows, steps),), *args, rows, height, width, steps, **config)
 
 
 def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ...]:
     """The result, then what SCC's backward needs. The dots run in the dtype of `m`."""
-    x, out, (batch, _, height, width) = channels_last(x), new_map(x), m.shape
-    knots = tabulate(m, *weights.smooth, PATCH)
+    x, out, knots = channels_last(x), new_map(x), tabulate(m, *weights.smooth, PATCH)
     dim = 1 if weights.attention is None else weights.attention.compress_bias.shape[0]
-    settings, block_h = sweep_settings(x, m)
-    settings |= {"DIM": dim, "BLOCK_D": block(dim)}
-    programs_a_row = cdiv(width, settings["TOKENS"]) * PATCH
-    # At least four rows share a weight's slice. No sum limits the programs here, so there are four times as many.
-    steps = max(1, cdiv(batch * height, splits(cdiv(batch * height, 4), programs_a_row // 4)))
-    grid, sizes = (programs_a_row * cdiv(batch * height, steps),), (batch * height, height, width, steps)
+    first, second = (row_settings(name, x, m) | {"DIM": dim, "BLOCK_D": block(dim)} for name in SWEEPS)
+    slice_bytes = PATCH * block(x.shape[1]) * block(dim) * m.element_size()
+    compresses, expands = (slice_bytes <= config.pop("slice_bytes") for config in (first, second))
 
     update: Sequence[Tensor | None] = (None, None, None)
     saved: Sequence[Tensor] = ()
     if weights.attention is not None:
         scc = Compaction(x.shape, weights.attention, PATCH)
         early, knots = knots.tensor_split([2 * x.shape[1]], dim=-1)
-        if slice_fits(m, settings["BLOCK_C"], dim):
-            partials = new_sums(x, PATCH, scc.tokens, dim)
-            launch(dppb_compress_kernel, grid, x, early, scc.weights.compress_weight, partials, *sizes, **settings)
-            saved = scc.mix(partials)
-            update = (saved[1], *scc.weights[6:])
-        else:
-            launch(dppb_compress_kernel, grid, x, early, None, modulated := new_map(m, *x.shape), *sizes, **settings)
-            saved = scc.mix(scc.compress(modulated))
-            del modulated
-            update = (scc.expand(saved[1]), None, None)
-    if update[1] is None:
-        grid, sizes = (programs_a_row * batch * height,), (batch * height, height, width, 1)
-    launch(
-        dppb_ffn_kernel, grid, x, knots, *update, *ffn_arguments(weights), out, *sizes,
-        HIDDEN=weights.fc1_bias.shape[0], BLOCK_H=block_h, num_stages=2, **settings,
+        found = new_sums(x, PATCH, scc.tokens, dim) if compresses else new_map(m, *x.shape)
+        launch_rows(
+            dppb_compress_kernel, m, first, x, early, scc.weights.compress_weight if compresses else None, found
+        )
+        saved = scc.mix(found if compresses else scc.compress(found))
+        del found
+        update = (saved[1], *scc.weights[6:]) if expands else (scc.expand(saved[1]), None, None)
+    second["HIDDEN"] = weights.fc1_bias.shape[0]
+    second["RESIDENT"] = second["RESIDENT"] and second["HIDDEN"] <= 4 * second["BLOCK_C"]
+    launch_rows(
+        dppb_ffn_kernel, m, second, x, knots, *update, *ffn_arguments(weights), out,
+        keeps_weights=second["RESIDENT"] or update[1] is not None,
     )  # fmt: skip
     return out, *saved

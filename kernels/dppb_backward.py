@@ -15,10 +15,10 @@ from torch import Tensor
 from ..core.layout import channels_last, new_map
 from ..reference.functional import PATCH, DPPBWeights
 from .common.activations import rms_normalise, rms_normalise_grad
-from .common.launch import Grads, block, cdiv, kernel, launch
+from .common.launch import Grads, cdiv, kernel, launch
 from .common.tiles import load_pixels, side_by_side, store_pixels, widen
-from .dppb import EPS, add_attention, modulate, sweep_settings, tile_settings
-from .ffn import ffn, ffn_arguments, ffn_weight_grads
+from .dppb import EPS, add_gated, modulate, row_settings
+from .ffn import ffn_and_grad, ffn_arguments, ffn_weight_grads
 from .field import band_programs, field, open_row, open_strip, program_band, tabulate
 from .field_backward import add_field_grad, knot_slot, knots_backward, new_knot_grads, store_sums
 from .scc import Compaction
@@ -40,7 +40,7 @@ def step_input(
     channel = tl.arange(0, BLOCK_C)
     values = widen(load_pixels(x, at, channel, CHANNELS))
     if update is not None:
-        values = add_attention(values, load_pixels(update, at, channel, CHANNELS), row, CHANNELS, PRECISION)
+        values = add_gated(values, widen(load_pixels(update, at, channel, CHANNELS)), row, 0, CHANNELS, 6, PRECISION)
     return values
 
 
@@ -78,12 +78,12 @@ def dppb_ffn_bwd_kernel(
     values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
     u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION)
     weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
-    gate = field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)
+    gate = field(row, SCALE + 2, channel, CHANNELS, CHUNKS, PRECISION)
     d_value = (widen(load_pixels(grad, at, channel, CHANNELS)) * gate).to(knots.dtype.element_ty)
-    value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
+    value, d_u = ffn_and_grad(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
     store_pixels(d_u, d_modulated, at, channel, CHANNELS)
     if BLOCK_C > 64:  # one sum at a time: the compiler drops the first call's
-        value = ffn(u, None, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
+        value = ffn_and_grad(u, None, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)[0]
     store_pixels(value, result, at, channel, CHANNELS)
 
 
@@ -138,14 +138,14 @@ def dppb_step_bwd_kernel(
         values = step_input(x, update, at, row, CHANNELS, BLOCK_C, PRECISION)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION).to(knots.dtype.element_ty)
         d_out = widen(load_pixels(grad, at, channel, CHANNELS))
-        d_value = (d_out * field(row, SCALE + 2, channel, None, CHANNELS, CHUNKS, PRECISION)).to(knots.dtype.element_ty)
+        d_value = (d_out * field(row, SCALE + 2, channel, CHANNELS, CHUNKS, PRECISION)).to(knots.dtype.element_ty)
         if modulated is not None:
             store_pixels(u, modulated, at, channel, CHANNELS)
         if d_result is not None:
             store_pixels(d_value, d_result, at, channel, CHANNELS)
         if fc1_weight is not None:
             weights = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
-            value, d_u = ffn(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
+            value, d_u = ffn_and_grad(u, d_value, weights, CHANNELS, HIDDEN, BLOCK_H, PRECISION)
         else:
             value = widen(load_pixels(result, at, channel, CHANNELS))
             d_u = widen(load_pixels(d_modulated, at, channel, CHANNELS))
@@ -159,12 +159,12 @@ def dppb_step_bwd_kernel(
                 )
             for k in tl.static_range(PARTS):
                 sums = sums[1:] + (add_field_grad(sums[0], d_fields[k], strip, y, slots[k], PATCH, PRECISION),)  # noqa: RUF005
-        d_normed = d_u * field(row, SCALE, channel, None, CHANNELS, CHUNKS, PRECISION)
+        d_normed = d_u * field(row, SCALE, channel, CHANNELS, CHUNKS, PRECISION)
         d_values = d_out + rms_normalise_grad(d_normed, normed, inverse_rms, CHANNELS)
         if d_x is not None:
             store_pixels(d_values, d_x, at, channel, CHANNELS)
         if d_update is not None:
-            d_gated = d_values * field(row, 0, channel, None, CHANNELS, CHUNKS, PRECISION)
+            d_gated = d_values * field(row, 0, channel, CHANNELS, CHUNKS, PRECISION)
             store_pixels(d_gated, d_update, at, channel, CHANNELS)
     for k in tl.static_range(len(slots)):
         store_sums(sums[k], slots[k])
@@ -179,10 +179,10 @@ def dppb_backward(
     knots = tabulate(m, *weights.smooth, PATCH)
     batch, _, height, width = m.shape
     chunks = m.shape[1] // x.shape[1]
-    sweep, block_h = sweep_settings(x, m)
-    common = {"CHUNKS": chunks, "HIDDEN": layers[4], "BLOCK_H": block_h, "num_stages": 4 // x.element_size()}
-    narrow = x.shape[1] <= 32
-    settings = sweep if narrow else tile_settings(x, m, 2, block(x.shape[1]) // 16)
+    common, narrow = {"CHUNKS": chunks, "HIDDEN": layers[4]}, x.shape[1] <= 32
+    sweep, settings = (row_settings(name, x, m) for name in ("dppb_ffn_bwd", "dppb_step_bwd"))
+    if x.dtype != m.dtype:  # under autocast, fp32 maps leave no room to load ahead
+        sweep["num_stages"] = settings["num_stages"] = 1
     strip = {name: settings[name] for name in ("PATCH", "TOKENS", "TERMS")}
     d_knots = new_knot_grads(m, strip) if any(need_field) else None
 

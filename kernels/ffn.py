@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import DPPBWeights
-from .common.activations import gelu
-from .common.launch import Grads, block, cdiv, dense, is_amd, kernel, launch, new_sums, precision, splits
+from .common.activations import activate, gelu
+from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, settings, splits
+from .common.packed import add, narrow, working
 from .common.partial_sums import weight_grad
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
@@ -27,7 +28,32 @@ def hidden_block(
 
 
 @triton.jit
-def ffn(
+def load_block(
+    weights: tl.tuple,
+    first: tl.tensor,
+    CHANNELS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+) -> tl.tuple:
+    """What `add_block` takes. The bias is left for it to load, as it would wait in too many registers."""
+    hidden = first + tl.arange(0, BLOCK_H)
+    fc1, _, fc2 = hidden_block(weights, hidden, tl.arange(0, BLOCK_C), CHANNELS, HIDDEN)
+    return tl.trans(fc1), tl.trans(fc2), weights[1], hidden
+
+
+@triton.jit
+def add_block(
+    total: tl.tensor, u: tl.tensor, block: tl.tuple, HIDDEN: tl.constexpr, PACKED: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """`total` plus what one block of hidden channels adds to the FFN of `u`."""
+    fc1, fc2, biases, hidden = block
+    bias = working(load_vector(biases, hidden, HIDDEN), fc1.dtype, PACKED)
+    return dot(activate(add(narrow(dot(u, fc1, None, PRECISION), bias), bias), fc1.dtype), fc2, total, PRECISION)
+
+
+@triton.jit
+def ffn_and_grad(
     u: tl.tensor,
     d_out: tl.tensor,
     weights: tl.tuple,
@@ -106,16 +132,12 @@ def ffn_arguments(weights: DPPBWeights) -> tuple[Tensor, Tensor, Tensor, Tensor,
 
 def ffn_weight_grads(u: Tensor, grad: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]) -> Grads:
     """The gradients of the four weights, from the FFN's input and the gradient of its output."""
-    (hidden, channels), block_c = weights[0].shape[:2], block(u.shape[1])
-    block_p, block_h = block(2048 // block_c, 64), 64 if u.element_size() == 2 else 32
-    if u.element_size() == 2 and not is_amd(u):  # where more warps can share a larger block
-        block_h = max(block_h, block_c)
-    count, blocks = u.numel() // channels, cdiv(hidden, block_h)
-    programs = splits(cdiv(count, 8 * block_p), blocks)
+    (hidden, channels), config = weights[0].shape[:2], settings("ffn_weight_bwd", u, u.shape[1])
+    count, blocks = u.numel() // channels, cdiv(hidden, config["BLOCK_H"])
+    programs = splits(cdiv(count, 8 * config["BLOCK_P"]), blocks, config)
     partials = [new_sums(u, programs, w.numel()) if need else None for w, need in zip(weights, needs, strict=True)]
     launch(
         ffn_weight_bwd_kernel, (blocks, programs), u, grad, *weights[:3], *partials, count,
-        CHANNELS=channels, HIDDEN=hidden, BLOCK_P=block_p, BLOCK_C=block_c, BLOCK_H=block_h, PRECISION=precision(u),
-        num_warps=max(4, block_h // 16),
+        CHANNELS=channels, HIDDEN=hidden, BLOCK_C=block(channels), PRECISION=precision(u), **config,
     )  # fmt: skip
     return tuple(map(weight_grad, partials, weights))

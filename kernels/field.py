@@ -2,8 +2,9 @@
 
 One pixel row of a *strip* of `TOKENS` patches is `basis[pixels, TERMS] @ terms[TERMS, channels]`, with a term for each
 horizontal tap and each token in reach. A *band* is the rows between two token centres. Within it the terms are linear
-in the row, but for the first and last, so four rows fix them: the band's *knots*. One small kernel tabulates the
-knots, `[B, h + 1, 4, 3, w, K]`; any kernel can then evaluate the field in registers.
+in the row, but for the first and last, so four *knots* fix them: the first row, a line's value at the band's centre,
+its slope, and the last row. One small kernel tabulates the knots, `[B, h + 1, 4, 3, w, K]`; any kernel can then
+evaluate the field in registers.
 """
 
 from typing import Any
@@ -13,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..core.layout import channels_last, new_field
-from .common.launch import block, cdiv, dense, kernel, launch, precision
-from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
+from .common.launch import block, cdiv, dense, kernel, launch, precision, settings
+from .common.packed import multiply_add
+from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile
 
 
 @triton.jit
@@ -32,19 +34,24 @@ def band_rows(band: tl.tensor, height: tl.tensor, PATCH: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def knot_row(band: tl.tensor, knot: tl.tensor, height: tl.tensor, PATCH: tl.constexpr) -> tl.tensor:
+def knot_weight(
+    band: tl.tensor, knot: tl.tensor, tap: tl.tensor, token: tl.tensor, height: tl.tensor, PATCH: tl.constexpr
+) -> tl.tensor:
+    """The weight of a row of tokens in a knot, through the vertical `tap`, -1 to 1."""
     first, last = band_rows(band, height, PATCH)
-    return tl.where(knot < 2, first + knot, last + knot - 3)
+    y = tl.where(knot == 0, first, tl.where(knot == 3, last, first + 1))
+    value = hat(y + tap, token, height, PATCH)
+    slope = hat(y + tap + 1, token, height, PATCH) - value
+    return tl.where(knot == 2, slope, value + slope * tl.where(knot == 1, band * PATCH - y, 0).to(tl.float32))
 
 
 @triton.jit
 def between_knots(y: tl.tensor, height: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
-    """For pixel row `y`: its band, a knot, and how far it lies from there to the next. Knots 0 and 3 stand alone."""
+    """For pixel row `y`: its band, its knot, and the factor of the slope. Knots 0 and 3 stand alone."""
     band = (y + PATCH // 2) // PATCH
     first, last = band_rows(band, height, PATCH)
     knot = tl.where(y == first, 0, tl.where(y == last, 3, 1))
-    step = tl.where(last - first == PATCH - 1, 1.0 / (PATCH - 3), 1.0 / (PATCH // 2 - 3))  # the outer bands are halves
-    return band, knot, tl.where(knot == 1, (y - first - 1).to(tl.float32) * step, 0.0)
+    return band, knot, tl.where(knot == 1, y - band * PATCH, 0).to(tl.float32)
 
 
 @triton.jit
@@ -76,13 +83,13 @@ def open_strip(
 def open_row(knots: tl.tensor, strip: tl.tuple, image: tl.tensor, y: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
     """One pixel row of a strip: its pixels in a map, and what `field` needs."""
     basis, left, term, used, height, width = strip
-    band, knot, fraction = between_knots(y, height, PATCH)
+    band, knot, offset = between_knots(y, height, PATCH)
     image = tl.cast(image, tl.int64)
-    low = ((image * (height + 1) + band) * 4 + knot) * (3 * width)
-    high = low + tl.where(knot == 1, 3 * width, 0)
+    value = ((image * (height + 1) + band) * 4 + knot) * (3 * width)
+    slope = value + tl.where(knot == 1, 3 * width, 0)
     column = tl.arange(0, basis.shape[0])
     at = ((image * height * PATCH + y) * width * PATCH + left, column, column < width * PATCH - left)
-    return at, (knots, basis, (low, term, used), (high, term, used), fraction)
+    return at, (knots, basis, (value, term, used), (slope, term, used), offset)
 
 
 @triton.jit
@@ -90,16 +97,15 @@ def field(
     row: tl.tuple,
     chunk: tl.constexpr,
     channel: tl.tensor,
-    total: tl.tensor,
     CHANNELS: tl.constexpr,
     CHUNKS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`total` (or None) plus a chunk of `CHANNELS` channels of the field, along a row. The table has `CHUNKS`."""
-    knots, basis, low, high, fraction = row
-    low = widen(load_pixels(knots + chunk * CHANNELS, low, channel, CHANNELS, CHUNKS * CHANNELS))
-    high = widen(load_pixels(knots + chunk * CHANNELS, high, channel, CHANNELS, CHUNKS * CHANNELS))
-    return dot(basis, (low + (high - low) * fraction).to(basis.dtype), total, PRECISION)
+    """A chunk of `CHANNELS` channels of the field, along a row, in fp32. The table has `CHUNKS`."""
+    knots, basis, value, slope, offset = row
+    value = load_pixels(knots + chunk * CHANNELS, value, channel, CHANNELS, CHUNKS * CHANNELS)
+    slope = load_pixels(knots + chunk * CHANNELS, slope, channel, CHANNELS, CHUNKS * CHANNELS)
+    return dot(basis, multiply_add(slope, offset.to(slope.dtype), value), None, PRECISION)
 
 
 @triton.jit
@@ -128,22 +134,21 @@ def field_knots_kernel(
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     image, band, column = index // width // (height + 1), index // width % (height + 1), index % width
     for knot in range(4):
-        y = knot_row(band, knot, height, PATCH)
         zeros = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        above, level, below = zeros, zeros, zeros  # the upsampled rows y - 1, y and y + 1
+        above, level, below = zeros, zeros, zeros  # the upsampled map under each vertical tap
         for step in tl.static_range(-1, 2):
-            row = y // PATCH + step
+            row = band + step - tl.where(knot == 0, 1, 0)
             inside = (index < count) & (row >= 0) & (row < height)
             values = load_tile(m, (image * height + row) * width + column, inside, channel, CHANNELS).to(tl.float32)
-            above += values * hat(y - 1, row, height, PATCH)[:, None]
-            level += values * hat(y, row, height, PATCH)[:, None]
-            below += values * hat(y + 1, row, height, PATCH)[:, None]
+            above += values * knot_weight(band, knot, -1, row, height, PATCH)[:, None]
+            level += values * knot_weight(band, knot, 0, row, height, PATCH)[:, None]
+            below += values * knot_weight(band, knot, 1, row, height, PATCH)[:, None]
         for j in tl.static_range(3):
             terms = above * load_vector(weight + j, channel * 9, CHANNELS * 9)
             terms += level * load_vector(weight + 3 + j, channel * 9, CHANNELS * 9)
             terms += below * load_vector(weight + 6 + j, channel * 9, CHANNELS * 9)
             if j == 1:  # the centre tap's basis sums to one at every pixel, so it carries the bias
-                terms += load_vector(bias, channel, CHANNELS)
+                terms += tl.where(knot == 2, 0.0, load_vector(bias, channel, CHANNELS))
             rows = (((index // width).to(tl.int64) * 4 + knot) * 3 + j) * width + column
             store_tile(terms, knots, rows, index < count, channel, CHANNELS)
 
@@ -166,7 +171,7 @@ def field_fwd_kernel(
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     for y in range(first, last + 1):
         at, row = open_row(knots, strip, image, y, PATCH)
-        store_pixels(field(row, 0, channel, None, CHANNELS, 1, PRECISION), out, at, channel, CHANNELS)
+        store_pixels(field(row, 0, channel, CHANNELS, 1, PRECISION), out, at, channel, CHANNELS)
 
 
 def strip_settings(tokens: int, patch: int) -> dict[str, int]:
@@ -183,12 +188,12 @@ def band_programs(m: Tensor, strip: dict[str, int]) -> int:
     return batch * (height + 1) * cdiv(width, strip["TOKENS"])
 
 
-def launch_bands(kernel: Any, m: Tensor, strip: dict[str, int], *tensors: Tensor) -> None:
+def launch_bands(kernel: Any, name: str, m: Tensor, strip: dict[str, int], *tensors: Tensor) -> None:
     _, channels, height, width = m.shape
-    block_c = block(channels, 128 // m.element_size())
+    config = settings(name, m, channels)
     launch(
-        kernel, (band_programs(m, strip), cdiv(channels, block_c)), *tensors, height, width,
-        CHANNELS=channels, BLOCK_C=block_c, PRECISION=precision(m), **strip,
+        kernel, (band_programs(m, strip), cdiv(channels, config["BLOCK_C"])), *tensors, height, width,
+        CHANNELS=channels, PRECISION=precision(m), **strip, **config,
     )  # fmt: skip
 
 
@@ -196,16 +201,16 @@ def tabulate(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
     """The knots, in the dtype of `m`."""
     batch, channels, height, width = m.shape
     knots = m.new_empty(batch, height + 1, 4, 3, width, channels)
-    count, block_t, block_c = batch * (height + 1) * width, 32, block(channels, 32)
+    count, config = batch * (height + 1) * width, settings("field_knots", m, channels)
     launch(
-        field_knots_kernel, (cdiv(count, block_t), cdiv(channels, block_c)),
+        field_knots_kernel, (cdiv(count, config["BLOCK_T"]), cdiv(channels, config["BLOCK_C"])),
         channels_last(m), *dense(weight, bias), knots, count, height, width,
-        CHANNELS=channels, PATCH=patch, BLOCK_T=block_t, BLOCK_C=block_c,
+        CHANNELS=channels, PATCH=patch, **config,
     )  # fmt: skip
     return knots
 
 
 def field_forward(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
     out = new_field(m, patch)
-    launch_bands(field_fwd_kernel, m, widest_strip(patch), tabulate(m, weight, bias, patch), out)
+    launch_bands(field_fwd_kernel, "field_fwd", m, widest_strip(patch), tabulate(m, weight, bias, patch), out)
     return out

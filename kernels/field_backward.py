@@ -11,14 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..core.layout import channels_last, new_map
-from .common.launch import Grads, block, cdiv, kernel, launch, new_sums
+from .common.launch import Grads, cdiv, kernel, launch, new_sums, settings
 from .common.partial_sums import weight_grad
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_tile
 from .field import (
     band_programs,
     between_knots,
-    hat,
-    knot_row,
+    knot_weight,
     launch_bands,
     open_row,
     open_strip,
@@ -56,10 +55,10 @@ def add_field_grad(
         d_terms = tl.trans(dot(tl.trans(d_field), strip[0], None, PRECISION))
     else:
         d_terms = dot(tl.trans(strip[0]), d_field, None, PRECISION)
-    _, knot, fraction = between_knots(y, strip[4], PATCH)
+    _, knot, offset = between_knots(y, strip[4], PATCH)
     if knot != 1:
         store_knot(d_terms, slot, knot)
-    return sums[0] + d_terms * tl.where(knot == 1, 1.0 - fraction, 0.0), sums[1] + d_terms * fraction
+    return sums[0] + d_terms * tl.where(knot == 1, 1.0, 0.0), sums[1] + d_terms * offset
 
 
 @triton.jit
@@ -128,15 +127,14 @@ def field_tokens_bwd_kernel(
         d_bottom = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
         for step in range(3, 13):
             band, knot = row - 1 + step // 4, step % 4
-            y = knot_row(band, knot, height, PATCH)
             inside = (token < tokens) & (band >= 0) & (band <= height)
             strip = (image.to(tl.int64) * (height + 1) + band) * strips + column // TOKENS
             term = (strip * 4 + knot) * TERMS + j * (TOKENS + 2) + column % TOKENS + 1
             d_term = load_tile(d_knots, term, inside, channel, CHANNELS)
             d_term += load_tile(d_knots, term + side * (4 * TERMS - TOKENS), inside & shared, channel, CHANNELS)
-            d_top += d_term * hat(y - 1, row, height, PATCH)[:, None]
-            d_middle += d_term * hat(y, row, height, PATCH)[:, None]
-            d_bottom += d_term * hat(y + 1, row, height, PATCH)[:, None]
+            d_top += d_term * knot_weight(band, knot, -1, row, height, PATCH)[:, None]
+            d_middle += d_term * knot_weight(band, knot, 0, row, height, PATCH)[:, None]
+            d_bottom += d_term * knot_weight(band, knot, 1, row, height, PATCH)[:, None]
         d_products = (d_top, d_middle, d_bottom)
         for i in tl.static_range(3):
             d_values += d_products[i] * load_vector(weight, channel * 9 + i * 3 + j, CHANNELS * 9)
@@ -157,15 +155,15 @@ def knots_backward(
 ) -> Grads:
     """The gradients of `m`, `weight` and `bias`, from those of the terms at every knot."""
     batch, channels, height, width = m.shape
-    tokens, block_t, block_c = batch * height * width, 32, block(channels, 32)
-    programs = cdiv(tokens, block_t)
+    tokens, config = batch * height * width, settings("field_tokens_bwd", m, channels)
+    programs = cdiv(tokens, config["BLOCK_T"])
     d_m = new_map(m) if needs[0] else None
     d_weight = new_sums(m, programs, channels * 9) if needs[1] else None
     d_bias = new_sums(m, programs, channels) if needs[2] else None
     launch(
-        field_tokens_bwd_kernel, (programs, cdiv(channels, block_c)),
+        field_tokens_bwd_kernel, (programs, cdiv(channels, config["BLOCK_C"])),
         d_knots, channels_last(m), weight.contiguous(), d_m, d_weight, d_bias, tokens, height, width,
-        CHANNELS=channels, BLOCK_T=block_t, BLOCK_C=block_c, **strip,
+        CHANNELS=channels, **strip, **config,
     )  # fmt: skip
     return d_m, weight_grad(d_weight, weight), weight_grad(d_bias, bias)
 
@@ -174,5 +172,5 @@ def field_backward(grad: Tensor, m: Tensor, weight: Tensor, bias: Tensor, patch:
     """The gradients of `m`, `weight` and `bias`."""
     strip = widest_strip(patch)
     d_knots = new_knot_grads(m, strip)
-    launch_bands(field_knots_bwd_kernel, m, strip, channels_last(grad), d_knots)
+    launch_bands(field_knots_bwd_kernel, "field_knots_bwd", m, strip, channels_last(grad), d_knots)
     return knots_backward(d_knots, m, weight, bias, strip, needs)

@@ -1,4 +1,4 @@
-"""`x + GDFN(LayerNorm(x))`. The gate's two halves are the two groups of a `dconv`; the gated map is never stored."""
+"""`x + GDFN(LayerNorm(x))`. The gated map is never stored. On the stored route, its halves are two groups."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,18 @@ from torch import Tensor
 from ..core.layout import channels_last, new_map
 from ..reference.functional import GDFNWeights
 from .common.activations import gelu
-from .common.launch import Grads, block, cdiv, has_large_tiles, kernel, launch, new_sums
+from .common.launch import Grads, cdiv, kernel, launch, new_sums, settings
 from .common.partial_sums import weight_grad
 from .common.places import pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
-from .dconv import Dconv, Norm, dconv_pair, open_window, slide_window
+from .dconv import Dconv, Norm, dconv
 from .dconv_backward import dconv_backward
 
 
 @kernel
 def gdfn_fwd_kernel(
-    x: tl.tensor,  # with the next, the `Source`
-    filters: tl.tensor,
+    hidden: tl.tensor,
+    taps: tl.tensor,
     project: tl.tensor,  # [CHANNELS, GROUP]
     residual: tl.tensor,
     out: tl.tensor,
@@ -34,28 +34,18 @@ def gdfn_fwd_kernel(
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
     BLOCK_C: tl.constexpr,
-    ROLLING: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    source, channel = (x, filters), tl.arange(0, BLOCK_C)
-    start = program_place(tl.program_id(0), height, width, steps, BLOCK_P, TILE_W, ROLLING)
-    window = open_window(source, start, CHANNELS, ROLLING)
-    for step in range(steps):
-        place = stepped(start, step, TILE_W, ROLLING)
-        window = slide_window(window, source, place, CHANNELS, ROLLING)
-        if ROLLING:  # each route takes the residual where it costs the fewest registers
-            total = widen(load_pixels(residual, pixels(place), channel, CHANNELS))
-        else:
-            total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-        for first in range(0, PADDED, BLOCK_H):
-            within = first + tl.arange(0, BLOCK_H)
-            a, b = dconv_pair(source, window, place, 0, 1, first, BLOCK_H, GROUPS, PADDED, ROLLING, PRECISION)
-            weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
-            total = dot(gelu(a, weights.dtype)[0] * b, tl.trans(weights), total, PRECISION)
-        at = pixels(place)
-        if not ROLLING:
-            total += widen(load_pixels(residual, at, channel, CHANNELS))
-        store_pixels(total, out, at, channel, CHANNELS)
+    source, channel = (hidden, taps), tl.arange(0, BLOCK_C)
+    place = program_place(tl.program_id(0), height, width, steps, BLOCK_P, TILE_W)
+    total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    for first in range(0, PADDED, BLOCK_H):
+        within = first + tl.arange(0, BLOCK_H)
+        a, b = dconv(source, place, 0, within, GROUPS, PADDED), dconv(source, place, 1, within, GROUPS, PADDED)
+        weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
+        total = dot(gelu(a, weights.dtype)[0] * b, tl.trans(weights), total, PRECISION)
+    at = pixels(place)
+    store_pixels(total + widen(load_pixels(residual, at, channel, CHANNELS)), out, at, channel, CHANNELS)
 
 
 @kernel
@@ -84,13 +74,14 @@ def gdfn_gate_bwd_kernel(
     program, channel = tl.program_id(0) // BLOCKS, tl.arange(0, BLOCK_C)
     first = tl.program_id(0) % BLOCKS * BLOCK_H
     within = first + tl.arange(0, BLOCK_H)
-    start = program_place(program, height, width, steps, BLOCK_P, TILE_W, False)
+    start = program_place(program, height, width, steps, BLOCK_P, TILE_W)
     weights = load_tile(project, channel, channel < CHANNELS, within, GROUP)
     d_weights = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     for step in range(steps):
-        place = stepped(start, step, TILE_W, False)
+        place = stepped(start, step, TILE_W)
         at = pixels(place)
-        a, b = dconv_pair((hidden, taps), None, place, 0, 1, first, BLOCK_H, GROUPS, PADDED, False, PRECISION)
+        a = dconv((hidden, taps), place, 0, within, GROUPS, PADDED)
+        b = dconv((hidden, taps), place, 1, within, GROUPS, PADDED)
         gate, slope = gelu(a, weights.dtype)
         d_out = load_pixels(grad, at, channel, CHANNELS).to(weights.dtype)
         d_weights = dot(tl.trans(d_out), (gate * b).to(weights.dtype), d_weights, PRECISION)
@@ -106,22 +97,14 @@ def halves_dconv(x: Tensor, weights: GDFNWeights) -> Dconv:
     return Dconv(x.shape, weights.project_in_weight, weights.dwconv_weight, 2)
 
 
-def gate_tile(x: Tensor, halves: Dconv) -> tuple[int, int]:
-    """The pixels and the hidden channels of a tile on the stored route."""
-    most = 16384 // halves.pointwise.element_size() // halves.block_c
-    return block(most, 128 if x.shape[1] == 32 and has_large_tiles(x) else 64), block(most, 32)
-
-
 def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
-    x, halves = channels_last(x), halves_dconv(x, weights)
-    source, out = halves.source(x, norm), new_map(x)
-    block_p, block_h = (128, 16) if source.rolling else gate_tile(x, halves)
-    sweep = halves.sweep(block_p, rolling=source.rolling)
+    x, project = channels_last(x), weights.project_out_weight
+    halves, out = halves_dconv(x, weights), new_map(x)
+    sweep = halves.sweep(settings("gdfn_fwd", project, x.shape[1]))
     launch(
         gdfn_fwd_kernel, (x.shape[0] * sweep.programs,),
-        *source[:2], weights.project_out_weight.contiguous(), x, out, *sweep.sizes,
-        BLOCK_H=block_h, BLOCK_C=halves.block_c, ROLLING=source.rolling,
-        num_warps=8 if source.rolling else 4, num_stages=2, **sweep.settings,
+        *halves.stored(x, *norm)[:2], project.contiguous(), x, out, *sweep.sizes,
+        BLOCK_C=halves.block_c, **sweep.settings,
     )  # fmt: skip
     return out
 
@@ -130,15 +113,15 @@ def gdfn_backward(grad: Tensor, x: Tensor, norm: Norm, weights: GDFNWeights, nee
     """The gradients of `x`, the norm's two parameters and the three weights."""
     grad, x, halves = channels_last(grad), channels_last(x), halves_dconv(x, weights)
     source, project = halves.stored(x, *norm, keep=True), weights.project_out_weight.contiguous()
-    block_p, block_h = gate_tile(x, halves)
-    blocks = cdiv(halves.sizes["PADDED"], block_h)
-    sweep = halves.sweep(block_p, programs_each=blocks)
+    config = settings("gdfn_gate_bwd", project, x.shape[1])
+    blocks = cdiv(halves.sizes["PADDED"], config["BLOCK_H"])
+    sweep = halves.sweep(config, blocks)
     d_halves = halves.new_map(halves.outputs) if any(needs[:5]) else None
     d_project = new_sums(x, x.shape[0] * sweep.programs, project.numel()) if needs[5] else None
     launch(
         gdfn_gate_bwd_kernel, (x.shape[0] * sweep.programs * blocks,),
         grad, *source[:2], project, d_halves, d_project, *sweep.sizes,
-        BLOCK_H=block_h, BLOCK_C=halves.block_c, num_stages=2, **sweep.settings,
+        BLOCK_C=halves.block_c, **sweep.settings,
     )  # fmt: skip
     before = (None,) * 5 if d_halves is None else dconv_backward(d_halves, grad, x, norm, halves, source, needs[:5])
     return *before, weight_grad(d_project, project)

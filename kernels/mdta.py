@@ -1,8 +1,8 @@
 """MDTA's forward pass.
 
 One sweep sums `q k^T` and the norms of q and k. A small kernel turns these into the attention matrix. A second sweep
-computes v, mixes it, projects, and adds the residual. q, k and v come from `dconv` and are never stored. They are its
-`GROUPS = 3 * heads` groups, of `GROUP` channels each, in tiles of `BLOCK_H`.
+computes v, mixes it, projects, and adds the residual. q, k and v are never stored. On the stored route they are the
+`GROUPS = 3 * heads` groups of `dconv`, of `GROUP` channels each. A head is padded to `BLOCK_H` channels.
 
 What backward needs is the *summary*, `[B, heads, 2 BLOCK_H + 2, BLOCK_H]` in fp32: the attention matrix, the cosines
 between q and k, and the inverse norms of q and of k.
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..core.layout import channels_last, new_map
 from ..reference.functional import L2_NORM_EPS, MDTAWeights
-from .common.launch import block, cdiv, kernel, launch, new_sums
+from .common.launch import block, cdiv, kernel, launch, new_sums, settings
 from .common.partial_sums import sum_partials
 from .common.places import pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
-from .dconv import Dconv, Norm, Source, dconv, dconv_pair, open_window, slide_window
+from .dconv import Dconv, Norm, Source, dconv
 
 EPS = tl.constexpr(L2_NORM_EPS)
 
@@ -43,8 +43,8 @@ def head_columns(
 
 @kernel
 def mdta_gram_kernel(
-    x: tl.tensor,  # with the next, the `Source`
-    filters: tl.tensor,
+    hidden: tl.tensor,
+    taps: tl.tensor,
     partials: tl.tensor,  # [B, heads, count, BLOCK_H + 2, BLOCK_H]: q k^T, then the squared norms of q and of k
     count: int,
     height: int,
@@ -57,24 +57,21 @@ def mdta_gram_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
-    ROLLING: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = GROUPS // 3
-    DTYPE: tl.constexpr = (filters if ROLLING else x).dtype.element_ty
+    DTYPE: tl.constexpr = hidden.dtype.element_ty
     program, head, lane = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
-    source = (x, filters)
-    start = program_place(program, height, width, steps, BLOCK_P, TILE_W, ROLLING)
-    window = open_window(source, start, CHANNELS, ROLLING)
+    source = (hidden, taps)
+    start = program_place(program, height, width, steps, BLOCK_P, TILE_W)
     gram = tl.zeros((BLOCK_H, BLOCK_H), tl.float32)
     q_squares = tl.zeros((BLOCK_H,), tl.float32)
     k_squares = tl.zeros((BLOCK_H,), tl.float32)
     for step in range(steps):
-        place = stepped(start, step, TILE_W, ROLLING)
-        window = slide_window(window, source, place, CHANNELS, ROLLING)
+        place = stepped(start, step, TILE_W)
         inside = pixels(place)[2][:, None]
-        q, k = dconv_pair(source, window, place, head, HEADS + head, 0, BLOCK_H, GROUPS, PADDED, ROLLING, PRECISION)
-        q, k = tl.where(inside, q, 0.0), tl.where(inside, k, 0.0)
+        q = tl.where(inside, dconv(source, place, head, lane, GROUPS, PADDED), 0.0)
+        k = tl.where(inside, dconv(source, place, HEADS + head, lane, GROUPS, PADDED), 0.0)
         q_squares += tl.sum(q * q, 0)
         k_squares += tl.sum(k * k, 0)
         gram = dot(tl.trans(q.to(DTYPE)), k.to(DTYPE), gram, PRECISION)
@@ -116,8 +113,8 @@ def mdta_softmax_kernel(
 
 @kernel
 def mdta_apply_kernel(
-    x: tl.tensor,  # with the next, the `Source` of v
-    filters: tl.tensor,
+    hidden: tl.tensor,  # from v on
+    taps: tl.tensor,
     summary: tl.tensor,
     project: tl.tensor,  # [CHANNELS, CHANNELS]
     residual: tl.tensor,  # like out, or None
@@ -133,34 +130,29 @@ def mdta_apply_kernel(
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
     BLOCK_C: tl.constexpr,
-    ROLLING: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = GROUPS // 3
-    BLOCK_V: tl.constexpr = 16 if ROLLING or BLOCK_H == 16 else 32
+    BLOCK_V: tl.constexpr = 16 if BLOCK_H == 16 else 32
     BLOCKS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
     channel, lane = tl.program_id(0) % BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_H)
-    source = (x, filters)
-    start = program_place(tl.program_id(0) // BLOCKS, height, width, steps, BLOCK_P, TILE_W, ROLLING)
-    window = open_window(source, start, CHANNELS, ROLLING)
-    for step in range(steps):
-        place = stepped(start, step, TILE_W, ROLLING)
-        window = slide_window(window, source, place, CHANNELS, ROLLING)
-        total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-        for head in range(HEADS):
-            attentions = summary_of(summary, start[0] * HEADS + head, BLOCK_H)[0]
-            mixed = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
-            for first in range(0, PADDED, BLOCK_V):
-                within = first + tl.arange(0, BLOCK_V)
-                v = dconv(source, window, place, head, within, GROUPS, PADDED, ROLLING, PRECISION)
-                attention = load_tile(attentions, lane, lane >= 0, within, BLOCK_H)
-                mixed = dot(v, tl.trans(attention.to(project.dtype.element_ty)), mixed, PRECISION)
-            offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
-            total = dot(mixed, tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), total, PRECISION)
-        at = pixels(place)
-        if residual is not None:
-            total += widen(load_pixels(residual, at, channel, CHANNELS))
-        store_pixels(total, out, at, channel, CHANNELS)
+    source = (hidden, taps)
+    place = program_place(tl.program_id(0) // BLOCKS, height, width, steps, BLOCK_P, TILE_W)
+    total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    for head in range(HEADS):
+        attentions = summary_of(summary, place[0] * HEADS + head, BLOCK_H)[0]
+        mixed = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
+        for first in range(0, PADDED, BLOCK_V):
+            within = first + tl.arange(0, BLOCK_V)
+            v = dconv(source, place, head, within, GROUPS, PADDED)
+            attention = load_tile(attentions, lane, lane >= 0, within, BLOCK_H)
+            mixed = dot(v, tl.trans(attention.to(project.dtype.element_ty)), mixed, PRECISION)
+        offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
+        total = dot(mixed, tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), total, PRECISION)
+    at = pixels(place)
+    if residual is not None:
+        total += widen(load_pixels(residual, at, channel, CHANNELS))
+    store_pixels(total, out, at, channel, CHANNELS)
 
 
 def qkv_dconv(shape: tuple[int, ...], weights: MDTAWeights) -> Dconv:
@@ -173,26 +165,14 @@ def new_summary(x: Tensor, weights: MDTAWeights) -> Tensor:
     return new_sums(x, x.shape[0], heads, 2 * block_h + 2, block_h)
 
 
-def head_tile(block_h: int, rolling: bool = False) -> tuple[int, int]:
-    """The pixels in a tile of one head's channels, and the warps that share it."""
-    return (128, 8) if rolling else (block(4096 // block_h, 64), 4 if block_h <= 32 else 8)
-
-
-def head_settings(qkv: Dconv, source: Source) -> tuple[int, dict[str, int]]:
-    """The pixels in a tile, and what else both sweeps are launched with."""
-    block_h = block(qkv.sizes["GROUP"])
-    block_p, warps = head_tile(block_h, source.rolling)
-    return block_p, {"BLOCK_H": block_h, "ROLLING": source.rolling, "num_warps": warps, "num_stages": 2}
-
-
 def gram(qkv: Dconv, source: Source) -> Tensor:
     """The first sweep's partial sums, `[B, heads, count, BLOCK_H + 2, BLOCK_H]`."""
-    batch, heads, (block_p, common) = qkv.shape[0], qkv.sizes["GROUPS"] // 3, head_settings(qkv, source)
-    sweep = qkv.sweep(block_p, rolling=source.rolling, programs_each=heads)
-    partials = new_sums(source.values, batch, heads, sweep.programs, common["BLOCK_H"] + 2, common["BLOCK_H"])
+    batch, heads, block_h = qkv.shape[0], qkv.sizes["GROUPS"] // 3, block(qkv.sizes["GROUP"])
+    sweep = qkv.sweep(settings("mdta_gram", source.hidden, block_h), heads)
+    partials = new_sums(source.hidden, batch, heads, sweep.programs, block_h + 2, block_h)
     launch(
         mdta_gram_kernel, (batch * sweep.programs * heads,), *source.part(0, 2 * qkv.outputs // 3), partials,
-        sweep.programs, *sweep.sizes, **sweep.settings, **common,
+        sweep.programs, *sweep.sizes, BLOCK_H=block_h, **sweep.settings,
     )  # fmt: skip
     return partials
 
@@ -202,19 +182,21 @@ def summarise(partials: Tensor, weights: MDTAWeights) -> Tensor:
     launch(
         mdta_softmax_kernel, (batch * heads, block_h), partials, weights.temperature.contiguous(), summary, count,
         HEADS=heads, HEAD=weights.project_weight.shape[0] // heads, BLOCK_H=block_h,
+        **settings("mdta_softmax", summary),
     )  # fmt: skip
     return summary
 
 
 def apply(qkv: Dconv, source: Source, summary: Tensor, weights: MDTAWeights, residual: Tensor | None) -> Tensor:
     """The second sweep: the result, plus `residual` if there is one."""
-    (batch, channels), (block_p, common) = qkv.shape[:2], head_settings(qkv, source)
+    (batch, channels), block_h = qkv.shape[:2], block(qkv.sizes["GROUP"])
     out = qkv.new_map(channels) if residual is None else new_map(residual)
-    sweep, block_c = qkv.sweep(block_p, rolling=source.rolling), block(channels, 256 // qkv.pointwise.element_size())
+    sweep = qkv.sweep(settings("mdta_apply", source.hidden, block_h))
+    block_c = block(channels, 256 // qkv.pointwise.element_size())
     launch(
         mdta_apply_kernel, (batch * sweep.programs * cdiv(channels, block_c),),
         *source.part(2 * qkv.outputs // 3, qkv.outputs), summary, weights.project_weight.contiguous(), residual, out,
-        *sweep.sizes, BLOCK_C=block_c, **sweep.settings, **common,
+        *sweep.sizes, BLOCK_C=block_c, BLOCK_H=block_h, **sweep.settings,
     )  # fmt: skip
     return out
 
@@ -228,4 +210,4 @@ def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | 
 def mdta_forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, Tensor]:
     """`x + MDTA(LayerNorm(x))`, and the summary."""
     x, qkv = channels_last(x), qkv_dconv(x.shape, weights)
-    return attend(qkv, qkv.source(x, norm), weights, x)
+    return attend(qkv, qkv.stored(x, *norm), weights, x)

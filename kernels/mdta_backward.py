@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..core.layout import channels_last
 from ..reference.functional import MDTAWeights
-from .common.launch import Grads, block, cdiv, kernel, launch, new_sums
+from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, settings
 from .common.partial_sums import sum_partials, weight_grad
 from .common.places import pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile
 from .dconv import Norm, dconv
 from .dconv_backward import dconv_backward
-from .mdta import EPS, head_columns, head_tile, qkv_dconv, summary_of
+from .mdta import EPS, head_columns, qkv_dconv, summary_of
 
 
 @kernel
@@ -44,11 +44,11 @@ def mdta_apply_bwd_kernel(
     HEADS: tl.constexpr = GROUPS // 3
     program, head, lane = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    start = program_place(program, height, width, steps, BLOCK_P, TILE_W, False)
+    start = program_place(program, height, width, steps, BLOCK_P, TILE_W)
     d_product = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     for step in range(steps):
-        place = stepped(start, step, TILE_W, False)
-        v = dconv((hidden, taps), None, place, head, lane, GROUPS, PADDED, False, PRECISION)
+        place = stepped(start, step, TILE_W)
+        v = dconv((hidden, taps), place, head, lane, GROUPS, PADDED)
         at = pixels(place)
         d_out = load_pixels(grad, at, channel, CHANNELS)
         d_product = dot(tl.trans(d_out), v.to(hidden.dtype.element_ty), d_product, PRECISION)
@@ -137,7 +137,7 @@ def mdta_qkv_bwd_kernel(
     HEADS: tl.constexpr = GROUPS // 3
     DTYPE: tl.constexpr = hidden.dtype.element_ty
     head, lane = tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
-    place = program_place(tl.program_id(0) // HEADS, height, width, steps, BLOCK_P, TILE_W, False)
+    place = program_place(tl.program_id(0) // HEADS, height, width, steps, BLOCK_P, TILE_W)
     at = pixels(place)
     attentions, cosines, inverse_qs, inverse_ks = summary_of(summary, place[0] * HEADS + head, BLOCK_H)
 
@@ -148,9 +148,9 @@ def mdta_qkv_bwd_kernel(
         weights = tl.load(project + offsets, mask=mask, other=0.0)
         d_mixed = dot(load_pixels(grad, at, channel, CHANNELS), weights, d_mixed, PRECISION)
     d_mixed = d_mixed.to(DTYPE)
-    q = dconv((hidden, taps), None, place, head, lane, GROUPS, PADDED, False, PRECISION)
+    q = dconv((hidden, taps), place, head, lane, GROUPS, PADDED)
     q = (q * tl.load(inverse_qs + lane)[None, :]).to(DTYPE)
-    k = dconv((hidden, taps), None, place, HEADS + head, lane, GROUPS, PADDED, False, PRECISION)
+    k = dconv((hidden, taps), place, HEADS + head, lane, GROUPS, PADDED)
     k = (k * tl.load(inverse_ks + lane)[None, :]).to(DTYPE)
 
     d_cosines += (place[0] * HEADS + head) * (BLOCK_H * BLOCK_H)
@@ -177,12 +177,12 @@ def mdta_backward(
     grad, x, qkv = channels_last(grad), channels_last(x), qkv_dconv(x.shape, weights)
     source = qkv.stored(x) if norm is None else qkv.stored(x, *norm, keep=True)
     channels, (batch, heads, _, block_h) = x.shape[1], summary.shape
-    (block_p, warps), block_c = head_tile(block_h), block(channels, 4096 // block_h)
+    block_c = block(channels, 4096 // block_h)
     project, values = weights.project_weight.contiguous(), 2 * qkv.outputs // 3
-    common = {"BLOCK_H": block_h, "BLOCK_C": block_c, "num_warps": warps, "num_stages": 2}
+    common = {"BLOCK_H": block_h, "BLOCK_C": block_c}
 
     blocks = cdiv(channels, block_c)
-    sweep = qkv.sweep(block_p, programs_each=heads * blocks)
+    sweep = qkv.sweep(settings("mdta_apply_bwd", project, block_h), heads * blocks)
     d_attention = new_sums(x, batch * heads, sweep.programs * blocks, block_h, block_h)
     d_project = new_sums(x, batch * sweep.programs, channels * channels) if needs[6] else None
     launch(
@@ -197,16 +197,16 @@ def mdta_backward(
         launch(
             mdta_softmax_bwd_kernel, (batch * heads, block_h),
             d_attention, weights.temperature.contiguous(), summary, d_cosines, d_temperature, sweep.programs * blocks,
-            HEADS=heads, BLOCK_H=block_h,
+            HEADS=heads, BLOCK_H=block_h, **settings("mdta_softmax", summary),
         )  # fmt: skip
 
     before: Grads = (None,) * 5
     if any(needs[:5]):
-        d_qkv, sweep = qkv.new_map(qkv.outputs), qkv.sweep(block_p)
+        d_qkv, sweep = qkv.new_map(qkv.outputs), qkv.sweep(settings("mdta_qkv_bwd", project, block_h))
         launch(
             mdta_qkv_bwd_kernel, (batch * sweep.programs * heads,),
             grad, *source.part(0, values), summary, project, d_cosines, d_qkv, *sweep.sizes,
-            **sweep.settings, **common | {"num_stages": 1},
+            **sweep.settings, **common,
         )  # fmt: skip
         before = dconv_backward(d_qkv, grad, x, norm, qkv, source, needs[:5])
     return *before, weight_grad(d_temperature, weights.temperature), weight_grad(d_project, weights.project_weight)

@@ -13,9 +13,7 @@ from torch import Tensor
 
 from ..core.layout import channels_last
 from .common.activations import rms_normalise, rms_normalise_grad
-from .common.launch import Grads, block, cdiv, kernel, launch
-
-TILE = 2048  # elements of each map in one program
+from .common.launch import Grads, block, cdiv, kernel, launch, settings
 
 
 @triton.jit
@@ -144,11 +142,11 @@ def pitch(x: Tensor) -> int | None:
 def launch_pointwise(kernel: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor | None], *scalars: float) -> None:
     batch, channels, height, width = inputs[0].shape
     maps = [*(x if pitch(x) else channels_last(x) for x in inputs), *outputs]
-    block_c = block(channels, smallest=1)
-    block_p = max(1, TILE // block_c)
+    config, block_c = settings("pointwise", inputs[0], channels), block(channels, smallest=1)
+    config["BLOCK_P"] = max(1, config["BLOCK_P"] * block(channels, 512) // block_c)  # past the table, as many elements
     launch(
-        kernel, (batch * cdiv(height * width, block_p),), *maps, *scalars, height * width,
-        PITCHES=tuple(0 if x is None else pitch(x) for x in maps), CHANNELS=channels, BLOCK_P=block_p, BLOCK_C=block_c,
+        kernel, (batch * cdiv(height * width, config["BLOCK_P"]),), *maps, *scalars, height * width,
+        PITCHES=tuple(0 if x is None else pitch(x) for x in maps), CHANNELS=channels, BLOCK_C=block_c, **config,
     )  # fmt: skip
 
 

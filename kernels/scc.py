@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.layout import channels_last, new_map
 from ..reference.functional import SCCWeights
-from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, splits
+from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, settings, splits
 from .common.partial_sums import add_partials, weight_grad
 from .common.tiles import dot, load_tile, load_vector, store_tile
 from .mdta import attend, new_summary, qkv_dconv
@@ -159,12 +159,12 @@ class Compaction:
         self.token_shape = (batch, self.dim, height // patch, width // patch)
         self.tokens = batch * (height // patch) * (width // patch)
         self.sizes = (self.tokens, width // patch)
-        block_r = block(patch * channels, 256 // weights.compress_weight.element_size())
-        self.settings: dict[str, Any] = {
-            "RUN": patch * channels, "DIM": self.dim, "PATCH": patch, "BLOCK_T": 64, "BLOCK_R": block_r,
-            "BLOCK_D": block(self.dim), "PRECISION": precision(weights.compress_weight),
+        self.settings: dict[str, Any] = settings("scc", weights.compress_weight, channels) | {
+            "RUN": patch * channels, "DIM": self.dim, "PATCH": patch, "BLOCK_D": block(self.dim),
+            "PRECISION": precision(weights.compress_weight),
         }  # fmt: skip
-        self.tiles, self.slices = cdiv(self.tokens, 64), patch * cdiv(patch * channels, block_r)
+        block_r = self.settings["BLOCK_R"] = block(patch * channels, self.settings["BLOCK_R"])
+        self.tiles, self.slices = cdiv(self.tokens, self.settings["BLOCK_T"]), patch * cdiv(patch * channels, block_r)
 
     def compress(self, x: Tensor) -> Tensor:
         """Partial sums `[parts, tokens, dim]` of the tokens, without the bias."""
@@ -223,7 +223,7 @@ class Compaction:
     ) -> Grads:
         if not any(needs):
             return None, None
-        count = splits(cdiv(self.tiles, 8), self.slices)
+        count = splits(cdiv(self.tiles, 8), self.slices, self.settings)
         d_weight = new_sums(x, count, weight.numel()) if needs[0] else None
         d_bias = new_sums(x, count, bias.numel()) if needs[1] else None
         launch(

@@ -76,7 +76,7 @@ def one_thread():
 @pytest.fixture
 def long_loops(monkeypatch):
     """Few programs share each sum, so that a small input takes several trips round every loop."""
-    monkeypatch.setattr(launch, "SUM_PROGRAMS", 2)
+    monkeypatch.setattr(launch, "MOST_PROGRAMS", 2)
 
 
 @pytest.fixture

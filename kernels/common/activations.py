@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from .packed import exp2, multiply_add, signs
+
 # The coefficients of t, t^2, ... in `normal_tail`.
 COARSE_TAIL = tl.constexpr((-1.1414166819, -0.4871427963, -0.0280665723))
 FINE_TAIL = tl.constexpr((-1.1510269288, -0.4594924002, -0.0522697953, 0.0072552183, -0.0004967986))
@@ -25,8 +27,10 @@ def rms_normalise_grad(
 @triton.jit
 def centre(x: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
     """Takes out each pixel's mean. It is its own adjoint, and LayerNorm is `rms_normalise(centre(x))`."""
-    mean = tl.sum(x, 1)[:, None] * (1.0 / CHANNELS)
-    return tl.where(tl.arange(0, x.shape[1])[None, :] < CHANNELS, x - mean, 0.0)
+    centred = x - tl.sum(x, 1)[:, None] * (1.0 / CHANNELS)
+    if CHANNELS < x.shape[1]:
+        centred = tl.where(tl.arange(0, x.shape[1])[None, :] < CHANNELS, centred, 0.0)
+    return centred
 
 
 @triton.jit
@@ -53,3 +57,16 @@ def gelu(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     tail, slope = normal_tail(t, DTYPE)
     below_zero = tail + (t * tail) * (slope * 0.6931471805599453)
     return tl.maximum(x, 0.0) - t * tail, tl.where(x > 0, 1.0 - below_zero, below_zero)
+
+
+@triton.jit
+def activate(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """GELU alone, in the dtype of `x`, for a result in `DTYPE`. Packed, its error is a tenth above rounding's."""
+    if x.dtype == tl.float32:
+        return gelu(x, DTYPE)[0]
+    else:
+        t, minus_t, positive = signs(x)
+        exponent = tl.full(x.shape, COARSE_TAIL[2], x.dtype)
+        for k in tl.static_range(1, -2, -1):
+            exponent = multiply_add(exponent, t, tl.full(x.shape, COARSE_TAIL[k] if k >= 0 else -1.0, x.dtype))
+        return multiply_add(minus_t, exp2(exponent), positive)

@@ -1,4 +1,4 @@
-"""The host side that all kernels share: definition, launch and precision."""
+"""The host side that all kernels share: definition, settings, launch and precision."""
 
 import functools
 import inspect
@@ -9,18 +9,11 @@ import torch
 import triton
 from torch import Tensor
 
+from .. import configs, tuned
+
 Grads = tuple[Tensor | None, ...]
 
-# Programs that share a long sum. It is a constant, so the order of the sum does not depend on the device's size.
-SUM_PROGRAMS = 512
-
-# Added to every launch.
-FAMILY_SETTINGS: dict[str, dict[str, int]] = {
-    "hopper": {"maxnreg": 255},  # without a stated limit, ptxas spills a few registers to reach a round number
-    "nvidia": {"maxnreg": 255},
-    "amd": {"num_warps": 4, "matrix_instr_nonkdim": 16},  # its warps are twice as wide; four may use every register
-    "interpreter": {},
-}
+MOST_PROGRAMS = 1 << 14  # that may share a map's tiles between them
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -29,27 +22,44 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
+def target_of(device: torch.device) -> str:
+    """A GPU's instruction set, such as `sm_90` or `gfx942`."""
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+
+
+def family_of(target: str) -> str:
+    """Hopper's tensor cores read weights from shared memory, not registers. RDNA's warps are half as wide as CDNA's."""
+    if target.startswith("gfx"):
+        return "cdna" if target.startswith("gfx9") else "rdna"
+    return "hopper" if target == "sm_90" else "ampere"
+
+
 @functools.cache
 def family(device: torch.device) -> str:
-    """Which launch settings suit the device. Hopper's tensor cores read weights from shared memory, not registers."""
-    if device.type != "cuda":
-        return "interpreter"
-    return "amd" if torch.version.hip else "hopper" if torch.cuda.get_device_capability(device)[0] == 9 else "nvidia"
+    """Which launch settings suit the device."""
+    return family_of(target_of(device)) if device.type == "cuda" else "interpreter"
 
 
-def is_amd(x: Tensor) -> bool:
-    return family(x.device) == "amd"
+@functools.cache
+def key_of(name: str, dtype: torch.dtype, width: int) -> configs.Key:
+    return configs.Key(name, str(dtype).removeprefix("torch."), block(width, configs.WIDTHS[-1]))
 
 
-def has_large_tiles(x: Tensor) -> bool:
-    return family(x.device) == "hopper" and x.element_size() == 2
+def settings(name: str, like: Tensor, width: int = 1) -> dict[str, Any]:
+    """The launch settings of `name` in configs.py, for the device and dtype of `like` and `width` channels."""
+    key, device = key_of(name, like.dtype, width), like.device
+    return configs.defaults(key, family(device)) | tuned.of(device).get(key, {})
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
-    """Runs `kernel` on the device of its first argument. Only axis 0 of `grid` may pass 65,535."""
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, programs: int = 0, **options: Any) -> None:
+    """Runs `kernel` on the device of its first argument. Only axis 0 of `grid` may pass 65,535.
+
+    `programs`, of the settings, has already shaped the grid.
+    """
     if 0 not in grid:
         with torch.cuda.device_of(args[0]):
-            kernel[grid](*args, **settings | FAMILY_SETTINGS[family(args[0].device)])
+            kernel[grid](*args, **options)
 
 
 def cdiv(a: int, b: int) -> int:
@@ -61,15 +71,15 @@ def block(size: int, largest: int = 1 << 20, smallest: int = 16) -> int:
     return max(smallest, min(largest, 1 << (size - 1).bit_length()))
 
 
-def splits(tiles: int, programs_each: int) -> int:
-    """How many ways to split a sum over `tiles` so that the launch fills a device."""
-    return max(1, min(tiles, SUM_PROGRAMS // max(1, programs_each)))
+def splits(tiles: int, programs_each: int, config: dict[str, Any]) -> int:
+    """How many ways to split `tiles` so that the launch has about the programs that `config` asks for."""
+    return max(1, min(tiles, min(config["programs"], MOST_PROGRAMS) // max(1, programs_each)))
 
 
 def precision(x: Tensor) -> str:
     """How fp32 dots run in an op on `x`: as cuDNN's convolutions do, and in a 16-bit op always on tensor cores."""
     allowed = x.dtype != torch.float32 or torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return "tf32" if allowed and family(x.device) in ("hopper", "nvidia") else "ieee"
+    return "tf32" if allowed and family(x.device) in ("hopper", "ampere") else "ieee"
 
 
 def dense(*tensors: Tensor) -> tuple[Tensor, ...]:

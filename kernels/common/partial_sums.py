@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import cdiv, kernel, launch
+from .launch import cdiv, kernel, launch, settings
 
 
 @triton.jit
@@ -40,11 +40,11 @@ def add_partials_kernel(
 
 def add_partials(partials: Tensor, out: Tensor, *, few: bool = False) -> Tensor:
     """Writes `partials.sum(0)` to the memory of `out`. `few` picks the tile for few, long partial sums."""
-    parts, size = (4, 512) if few else (64, 32)
+    config = settings("add_long_partials" if few else "add_partials", partials)
     launch(
-        add_partials_kernel, (cdiv(out.numel(), size),),
+        add_partials_kernel, (cdiv(out.numel(), config["BLOCK"]),),
         partials, out, partials.shape[0], math.prod(partials.shape[1:-1]),
-        COLUMNS=partials.shape[-1], BLOCK_PARTS=parts, BLOCK=size,
+        COLUMNS=partials.shape[-1], **config,
     )  # fmt: skip
     return out
 

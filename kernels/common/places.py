@@ -12,7 +12,6 @@ def program_place(
     steps: tl.tensor,
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
-    ROLLING: tl.constexpr,
 ) -> tl.tuple:
     """A program covers `steps` tiles of one image, and this is the first.
 
@@ -21,8 +20,7 @@ def program_place(
     across, down = tl.cdiv(width, TILE_W), tl.cdiv(height, BLOCK_P // TILE_W * steps)
     lane = tl.arange(0, BLOCK_P)
     top, left = program // across % down * (BLOCK_P // TILE_W * steps), program % across * TILE_W
-    row = lane // TILE_W * (steps if ROLLING else 1)
-    return (program // across // down).to(tl.int64), top, left, row, lane % TILE_W, height, width
+    return (program // across // down).to(tl.int64), top, left, lane // TILE_W, lane % TILE_W, height, width
 
 
 @triton.jit
@@ -31,8 +29,8 @@ def moved(place: tl.tuple, down: tl.tensor, right: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def stepped(place: tl.tuple, step: tl.tensor, TILE_W: tl.constexpr, ROLLING: tl.constexpr) -> tl.tuple:
-    return moved(place, step * (1 if ROLLING else place[3].shape[0] // TILE_W), 0)
+def stepped(place: tl.tuple, step: tl.tensor, TILE_W: tl.constexpr) -> tl.tuple:
+    return moved(place, step * (place[3].shape[0] // TILE_W), 0)
 
 
 @triton.jit

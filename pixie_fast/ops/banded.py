@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from ..core.layout import channels_last
-from ..kernels import gdfn, mdta
-from ..kernels.dconv import Dconv, Norm, rolls
+from ..kernels import gdfn, gdfn_planar, mdta, mdta_planar, planar
+from ..kernels.dconv import Dconv, Norm
 from ..portable.sweep import Plan
 from ..portable.tiles import Cut, Tile, bands
 from ..reference.functional import GDFNWeights, MDTAWeights
@@ -17,24 +17,28 @@ BAND_BYTES = 128 << 20
 
 def needed_bands(x: Tensor, dconv: Dconv) -> list[Tile]:
     pixel_bytes = dconv.outputs * dconv.pointwise.element_size()
-    if rolls(x, dconv.pointwise) or x.numel() // x.shape[1] * pixel_bytes <= WHOLE_BYTES:
+    if x.numel() // x.shape[1] * pixel_bytes <= WHOLE_BYTES:
         return []
     return bands(x, BAND_BYTES // pixel_bytes)
 
 
 def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
+    if planar.covers(x, weights.project_in_weight):
+        return gdfn_planar.forward(channels_last(x), norm, weights)
     if not (tiles := needed_bands(x, gdfn.halves_dconv(x, weights))):
         return gdfn.gdfn_forward(x, norm, weights)
     return Plan(lambda tile, x: tile.trim(gdfn.gdfn_forward(x, norm, weights), 1), tiles, [Cut(1, 1)], Cut(1)).run(x)
 
 
 def mdta_forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, Tensor]:
+    if mdta_planar.covers(x, weights):
+        return mdta_planar.forward(channels_last(x), norm, weights)
     if not (tiles := needed_bands(x, mdta.qkv_dconv(x.shape, weights))):
         return mdta.mdta_forward(x, norm, weights)
 
     def sums(x: Tensor) -> Tensor:
         qkv = mdta.qkv_dconv(x.shape, weights)
-        return mdta.gram(qkv, qkv.source(channels_last(x), norm)).sum(2, keepdim=True)
+        return mdta.gram(qkv, qkv.stored(channels_last(x), *norm)).sum(2, keepdim=True)
 
     def first(tile: Tile, x: Tensor) -> Tensor:
         """The kernel also sums the halo rows. At a seam, those of the two bands are what its two rows give alone."""
@@ -42,7 +46,7 @@ def mdta_forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, T
 
     def second(tile: Tile, x: Tensor, summary: Tensor) -> Tensor:
         x, qkv = channels_last(x), mdta.qkv_dconv(x.shape, weights)
-        return tile.trim(mdta.apply(qkv, qkv.source(x, norm), summary, weights, x), 1)
+        return tile.trim(mdta.apply(qkv, qkv.stored(x, *norm), summary, weights, x), 1)
 
     summary = mdta.summarise(Plan(first, tiles, [Cut(1, 1)], Cut()).run(x), weights)
     return Plan(second, tiles, [Cut(1, 1), Cut()], Cut(1)).run(x, summary), summary

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import pixie_fast
 from bench import cases
 from bench.parity import MODES, check
-from pixie_fast.kernels import dconv
+from pixie_fast.kernels import planar
+from pixie_fast.kernels.common import launch
 
 from ..support import DEVICE, every_op
 
@@ -39,6 +40,11 @@ KERNELS = {
     "layer_norm_gdfn": DCONV_BACKWARD | {"gdfn_fwd_kernel", "gdfn_gate_bwd_kernel"},
     "dppb": KNOTS | SCC | {"dppb_compress_kernel", "dppb_ffn_kernel", "dppb_step_bwd_kernel", "ffn_weight_bwd_kernel"},
 }
+STORED = {"mdta_gram_kernel", "mdta_apply_kernel", "gdfn_fwd_kernel"}  # in 16 bits, these take their place:
+PLANAR = {
+    "layer_norm_mdta": {"mdta_planar_gram_kernel", "mdta_mix_kernel", "mdta_planar_apply_kernel"},
+    "layer_norm_gdfn": {"gdfn_planar_kernel"},
+}
 FP32, BF16 = MODES["fp32"], MODES["bf16"]
 batches = st.integers(1, 2)
 
@@ -51,9 +57,9 @@ def run(case, mode=FP32, **options):
 @pytest.mark.parametrize("mode", MODES)
 def test_kernels(op, mode, launches, long_loops):
     run(cases.CASES[op](*TYPICAL[op]), MODES[mode])
-    assert KERNELS[op] <= set(launches)
-    if op.startswith("layer_norm"):
-        assert ("dconv_fold_kernel" in launches) == ("16" in mode)  # the rolling route
+    planar_route = op in PLANAR and "16" in mode
+    assert KERNELS[op] - (STORED if planar_route else set()) <= set(launches)
+    assert not planar_route or (PLANAR[op] <= set(launches) and not STORED & set(launches))
 
 
 @every_op
@@ -99,12 +105,15 @@ def test_odd_dppb(launches, long_loops, batch, rows, columns, channels, attentio
 
 
 @pytest.mark.parametrize("op", ["layer_norm_mdta", "layer_norm_gdfn"])
+@pytest.mark.parametrize("family", ["hopper", "rdna"])
 @given(batch=batches, height=st.integers(1, 19), width=st.integers(2, 70), half=st.integers(2, 16))
-def test_rolling_route_to_fp32_precision(op, batch, height, width, half, launches, monkeypatch):
+def test_planar_route_to_fp32_precision(op, family, batch, height, width, half, launches, monkeypatch):
     """It only runs in 16 bits, whose bound is too loose to show a small fault."""
-    monkeypatch.setattr(dconv, "rolls", lambda x, pointwise: True)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(launch, "family", lambda device: family)
+    monkeypatch.setattr(planar, "covers", lambda x, pointwise: True)
     run(cases.CASES[op](batch, height, width, 2 * half, 2), backward=False)
-    assert "dconv_fold_kernel" in launches
+    assert PLANAR[op] <= set(launches)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +122,7 @@ def test_rolling_route_to_fp32_precision(op, batch, height, width, half, launche
 @pytest.mark.parametrize("mode", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_restormer_widths(channels, heads, mode, launches):
     run(cases.denoising_block(1, 4, 11, channels, heads), MODES[mode])
-    assert KERNELS["layer_norm_mdta"] | KERNELS["layer_norm_gdfn"] <= set(launches)
+    assert (KERNELS["layer_norm_mdta"] | KERNELS["layer_norm_gdfn"]) - STORED <= set(launches)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,130 @@
+"""`@triton.jit` arithmetic in the dtype of its tiles: fp32, or on NVIDIA GPUs two 16-bit values to an instruction.
+
+Packed values take half the instructions and half the registers, and are rounded where eager PyTorch rounds them too.
+Triton's own 16-bit operators unpack and repack every value, so these are PTX. Where an instruction does not exist, and
+in the interpreter, the same result comes from fp32.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from .tiles import widen
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def is_native(name: str, dtype: tl.dtype) -> bool:
+    late = dtype == tl.bfloat16 and name in ("add.rn", "mul.rn", "ex2.approx")
+    return dtype != tl.float32 and not INTERPRETED.value and cuda_capability_geq(9 if late else 8)
+
+
+@triton.constexpr_function
+def instruction(name: str, dtype: tl.dtype, operands: str) -> str:
+    kind = "bf16x2" if dtype == tl.bfloat16 else "f16x2"
+    flush = ".ftz" if name == "ex2.approx" and dtype == tl.bfloat16 else ""
+    return f"{name}{flush}.{kind}{'.f32' if name == 'cvt.rn' else ''} $0, {operands};"
+
+
+@triton.jit
+def unary(NAME: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(instruction(NAME, x.dtype, "$1"), "=r,r", [x], x.dtype, True, 2)
+
+
+@triton.jit
+def binary(NAME: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(instruction(NAME, a.dtype, "$1, $2"), "=r,r,r", [a, b], a.dtype, True, 2)
+
+
+@triton.jit
+def working(x: tl.tensor, DTYPE: tl.constexpr, PACKED: tl.constexpr) -> tl.tensor:
+    """`x` in the dtype that a kernel computes in: `DTYPE` if packed, and else fp32."""
+    if PACKED:
+        return x.to(DTYPE)
+    else:
+        return widen(x)
+
+
+@triton.jit
+def narrow(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """An fp32 tile in the dtype of `like`."""
+    if is_native("cvt.rn", like.dtype):
+        asm: tl.constexpr = instruction("cvt.rn", like.dtype, "$2, $1")  # the high half comes first
+        return tl.inline_asm_elementwise(asm, "=r,r,r", [x], like.dtype, True, 2)
+    else:
+        return x.to(like.dtype)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    if is_native("fma.rn", a.dtype):
+        asm: tl.constexpr = instruction("fma.rn", a.dtype, "$1, $2, $3")
+        return tl.inline_asm_elementwise(asm, "=r,r,r,r", [a, b, c], a.dtype, True, 2)
+    else:
+        return (widen(a) * widen(b) + widen(c)).to(a.dtype)
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if is_native("add.rn", a.dtype):
+        return binary("add.rn", a, b)
+    else:
+        return multiply_add(a, tl.full(a.shape, 1.0, a.dtype), b)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if is_native("mul.rn", a.dtype):
+        return binary("mul.rn", a, b)
+    elif a.dtype == tl.float32:
+        return a * b
+    else:
+        return multiply_add(a, b, tl.zeros_like(a))
+
+
+@triton.jit
+def ones_where(mask: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A factor that masks: a packed multiplication is cheaper than a selection."""
+    return tl.where(mask, tl.full((), 1.0, like.dtype), tl.full((), 0.0, like.dtype))
+
+
+@triton.jit
+def signs(x: tl.tensor) -> tl.tuple:
+    """`|x|`, `-|x|` and `max(x, 0)`. The first two become modifiers of the instructions that read them."""
+    if is_native("abs", x.dtype):
+        size = unary("abs", x)
+        return size, unary("neg", size), binary("max", x, tl.zeros_like(x))
+    else:
+        wide = widen(x)
+        return tl.abs(wide).to(x.dtype), (-tl.abs(wide)).to(x.dtype), tl.maximum(wide, 0.0).to(x.dtype)
+
+
+@triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    if is_native("ex2.approx", x.dtype):
+        return unary("ex2.approx", x)
+    else:
+        return narrow(tl.exp2(widen(x)), x)
+
+
+@triton.jit
+def as_words(x: tl.tensor) -> tl.tensor:
+    """A tile as a loop should carry it. Otherwise the compiler gives each 16-bit value a register of its own."""
+    if is_native("mov", x.dtype):
+        low, high = tl.split(tl.reshape(x.to(tl.int16, bitcast=True), (x.shape[0], x.shape[1] // 2, 2)))
+        return tl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [low, high], tl.int32, True, 1)
+    else:
+        return x
+
+
+@triton.jit
+def from_words(words: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The inverse of `as_words`, for a tile in the dtype of `like`."""
+    if is_native("mov", like.dtype):
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.int16, tl.int16), True, 1
+        )
+        return tl.reshape(tl.join(low, high), (words.shape[0], 2 * words.shape[1])).to(like.dtype, bitcast=True)
+    else:
+        return words

@@ -1,0 +1,160 @@
+"""Launch settings as data, for each kernel, GPU family, dtype and width. `pixie-fast tune` finds a GPU's own.
+
+A kernel's settings are those of every rule whose words all describe the launch, a later rule over an earlier one. The
+words are a family (`hopper`, `ampere` for any other NVIDIA GPU, `cdna`, `rdna`), its vendor (`nvidia`, `amd`), and
+`16` or `32` bits. A tuple has a value for each of `WIDTHS`; its last also holds for wider maps.
+
+Upper-case names are the kernel's constexprs. `programs` is how many should share the map, and the rest are Triton's.
+"""
+
+import functools
+from typing import NamedTuple
+
+Settings = dict[str, int]
+Rules = dict[str, dict[str, int | tuple[int, ...]]]
+
+WIDTHS = (16, 32, 64, 128, 256, 512)
+VENDORS = {"hopper": "nvidia", "ampere": "nvidia", "cdna": "amd", "rdna": "amd", "interpreter": "nvidia"}
+
+COMMON: Rules = {
+    "": {"num_warps": 4, "num_stages": 2},
+    "nvidia": {"maxnreg": 255},  # without a stated limit, ptxas spills a few registers to reach a round number
+    "cdna": {"matrix_instr_nonkdim": 16},
+}
+SUM = {"programs": 512}
+PLANAR: Rules = {"": {"LANES": 8, "PACKED": 0}, "nvidia": {"PACKED": 1}, "amd": {"LANES": 16}}
+ROLLING: Rules = {"": {"CELL_W": 8, "STAGES": 2, "programs": 792}, "amd": {"CELL_W": 4}}
+HEAD: Rules = {  # by the width of a head
+    "": {"BLOCK_P": (64, 64, 64, 32), "num_warps": (4, 4, 8), **SUM},
+    "cdna": {"num_warps": 4},  # its warps are twice as wide; four may use every register
+}
+GATE: Rules = {
+    "16": {"BLOCK_P": (64, 64, 64, 64, 32, 16), "BLOCK_H": (32, 32, 32, 32, 32, 16)},
+    "32": {"BLOCK_P": (64, 64, 64, 32, 16), "BLOCK_H": (32, 32, 32, 32, 16)},
+    "hopper 16": {"BLOCK_P": (64, 128, 64, 64, 32, 16)},
+}
+ROW: Rules = {  # of the kernels that hold a row of a strip through the FFN
+    "16": {"TOKENS": (8, 8, 8, 2), "num_warps": (8, 8, 8, 4), "BLOCK_H": (32, 32, 32, 64)},
+    "32": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4), "BLOCK_H": (32, 32, 32, 16)},
+    "hopper 16": {"TOKENS": 8, "num_warps": 8, "BLOCK_H": (32, 32, 32, 16)},
+    "cdna": {"num_warps": 4},
+}
+SWEEP: Rules = {  # `slice_bytes` is the largest slice of SCC's weights that a program keeps
+    "": {"PACKED": 0, "slice_bytes": 32768, "programs": 2048},
+    "nvidia": {"PACKED": 1},
+    "amd": {"slice_bytes": (32768, 32768, 0)},
+}
+FIELD: Rules = {"16": {"BLOCK_C": (16, 32, 64)}, "32": {"BLOCK_C": (16, 32)}, "": {"num_stages": 3}}
+TOKEN_GRID: Rules = {"": {"BLOCK_T": 32, "BLOCK_C": (16, 32)}}
+
+# A kernel's lists of rules apply in turn, after `COMMON`.
+RULES: dict[str, list[Rules]] = {
+    "add_partials": [{"": {"BLOCK_PARTS": 64, "BLOCK": 32}}],
+    "add_long_partials": [{"": {"BLOCK_PARTS": 4, "BLOCK": 512}}],
+    "pointwise": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4)}}],
+    "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
+    "field_knots": [TOKEN_GRID],
+    "field_tokens_bwd": [TOKEN_GRID],
+    "field_fwd": [FIELD],
+    "field_knots_bwd": [FIELD],
+    "scc": [{"": {"BLOCK_T": 64, "num_stages": 3, **SUM}, "16": {"BLOCK_R": 128}, "32": {"BLOCK_R": 64}}],
+    "dppb_compress": [
+        SWEEP,
+        {
+            "16": {"TOKENS": (8, 8, 8, 4), "num_warps": 8},
+            "32": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4)},
+            "nvidia 16": {"maxnreg": 128},
+            "cdna": {"num_warps": 4},
+        },
+    ],
+    "dppb_ffn": [
+        SWEEP,
+        ROW,
+        {
+            "": {"RESIDENT": 0, "PARK": (0, 0, 1)},
+            "hopper 16": {"RESIDENT": (1, 1, 0), "BLOCK_H": (64, 64, 32), "maxnreg": (128, 128, 255)},
+        },
+    ],
+    "dppb_ffn_bwd": [ROW, {"32": {"num_stages": 1}}],
+    "dppb_step_bwd": [
+        {
+            "": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4, 8), "BLOCK_H": 32},
+            "32": {"num_stages": 1},
+            "cdna": {"num_warps": 4},
+        }
+    ],
+    "ffn_weight_bwd": [
+        {
+            "": {"BLOCK_P": (64, 64, 32, 16), "num_stages": 3, **SUM},
+            "16": {"BLOCK_H": 64},
+            "32": {"BLOCK_H": 32},
+            "nvidia 16": {"BLOCK_H": (64, 64, 64, 128), "num_warps": (4, 4, 4, 8)},
+        }
+    ],
+    "dconv": [  # the route: past these widths, a planar tile does not fit on the chip
+        {"": {"planar": 0}, "nvidia 16": {"planar": (1, 1, 1, 1, 0)}, "cdna 16": {"planar": (1, 1, 0)}}
+    ],
+    "gdfn_planar": [
+        PLANAR,
+        {
+            "": {"CELL_H": 2, "BLOCK_H": 32, "PAIR": 8, "stores_norm": 0, "num_stages": 1},
+            "hopper": {"CELL_H": (4, 4, 2), "maxnreg": 168},
+        },
+    ],
+    "mdta_planar_gram": [PLANAR, ROLLING, {"": {"stores_norm": (0, 0, 1)}, "nvidia": {"maxnreg": 168}}],
+    "mdta_planar_apply": [PLANAR, ROLLING, {"": {"num_warps": (1, 2, 4, 8)}, "nvidia": {"maxnreg": 168}}],
+    "mdta_mix": [],
+    "mdta_softmax": [],
+    "mdta_gram": [HEAD],
+    "mdta_apply": [HEAD],
+    "mdta_apply_bwd": [HEAD],
+    "mdta_qkv_bwd": [HEAD, {"": {"num_stages": 1}}],
+    "gdfn_fwd": [GATE],
+    "gdfn_gate_bwd": [GATE, {"": {**SUM}}],
+    "dconv_pointwise": [
+        {
+            "16": {"BLOCK_P": (128, 128, 128, 64, 32, 16), "BLOCK_O": (64, 64, 64, 64, 32, 16)},
+            "32": {"BLOCK_P": (128, 128, 64, 32, 16), "BLOCK_O": (64, 64, 64, 32, 16)},
+            "": {"num_stages": 3},
+        }
+    ],
+    "dconv_depthwise_bwd": [
+        {
+            "16": {"BLOCK_P": (64, 64, 32, 32, 32, 16), "BLOCK_O": (32, 32, 32, 32, 32, 16)},
+            "32": {"BLOCK_P": (64, 64, 32, 32, 16), "BLOCK_O": (32, 32, 32, 32, 16)},
+            "": {"num_warps": 8, "num_stages": 1, **SUM},
+            "cdna": {"num_warps": 4},
+        }
+    ],
+    "dconv_pointwise_bwd": [
+        {  # under 64 pixels, a tile's warps sit side by side and each needs its own columns, so those tiles have 16
+            "16": {"BLOCK_P": (128, 128, 64, 16), "BLOCK_O": (32, 32, 32, 32, 32, 16)},
+            "32": {"BLOCK_P": (128, 64, 16), "BLOCK_O": (32, 32, 32, 32, 16)},
+            "": {"num_warps": (4, 4, 8), "num_stages": 3, **SUM},
+            "cdna": {"num_warps": 4},
+        }
+    ],
+}
+
+
+class Key(NamedTuple):
+    """What has one set of settings on a GPU."""
+
+    kernel: str
+    dtype: str
+    width: int  # one of `WIDTHS`
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.dtype} {self.width}"
+
+
+@functools.cache
+def defaults(key: Key, family: str) -> Settings:
+    words, column = {family, VENDORS[family], key.dtype[-2:]}, WIDTHS.index(key.width)
+    return {
+        name: value[min(column, len(value) - 1)] if isinstance(value, tuple) else value
+        for rules in (COMMON, *RULES[key.kernel])
+        for selector, values in rules.items()
+        if words.issuperset(selector.split())
+        for name, value in values.items()
+    }

@@ -1,0 +1,91 @@
+"""`x + GDFN(LayerNorm(x))` on the planar route.
+
+A program normalises one tile, and takes it through the hidden channels, a block at a time. There are too many of them
+to keep each one's rows of sums, as MDTA does, so a cell also brings the halo above and below it.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from ..core.layout import new_map
+from ..reference.functional import GDFNWeights
+from . import planar
+from .common.activations import activate
+from .common.launch import block, cdiv, dense, kernel, launch, settings
+from .common.packed import multiply
+from .common.places import pixels
+from .common.tiles import dot, load_tile
+from .dconv import Norm
+from .planar import abreast, convolve, load_filters, load_normed, positions, repeated, store_sum
+
+CELL_W = tl.constexpr(4)
+ACROSS = tl.constexpr(4)  # cells
+COLUMNS = tl.constexpr(64)  # of one dot
+
+
+@kernel
+def gdfn_planar_kernel(
+    x: tl.tensor,  # [B, height, width, CHANNELS]; with the next two, the source
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    pointwise: tl.tensor,  # [2 HIDDEN, CHANNELS]
+    depthwise: tl.tensor,
+    project: tl.tensor,  # [HIDDEN, CHANNELS]
+    residual: tl.tensor,
+    out: tl.tensor,
+    height: int,
+    width: int,
+    CHANNELS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    PAIR: tl.constexpr,  # a dot's rows are this many gates, their values, and so on: so that one thread has both
+    CELL_H: tl.constexpr,
+    LANES: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = pointwise.dtype.element_ty
+    TILE_H: tl.constexpr = LANES // ACROSS * CELL_H
+    PIXELS: tl.constexpr = CELL_H * CELL_W * LANES
+    HALOED: tl.constexpr = (CELL_H + 2) * (CELL_W + 2)
+    STEP: tl.constexpr = COLUMNS // LANES
+    tile, across, down = tl.program_id(0), tl.cdiv(width, ACROSS * CELL_W), tl.cdiv(height, TILE_H)
+    top, left = tile // across % down * TILE_H, tile % across * (ACROSS * CELL_W)
+    corner = ((tile // across // down).to(tl.int64), top, left, height, width)
+    inputs: tl.tuple = ()
+    for first in tl.static_range(0, HALOED, STEP):
+        place = positions(corner, first, min(STEP, HALOED - first), 1, CELL_H, CELL_W, ACROSS, LANES)
+        inputs += (load_normed((x, norm_weight, norm_bias), place, DTYPE, CHANNELS, BLOCK_C, PACKED),)
+
+    row, total = tl.arange(0, 2 * BLOCK_H), tl.zeros((PIXELS, BLOCK_C), tl.float32)
+    for start in range(0, HIDDEN, BLOCK_H):
+        unit = start + row // (2 * PAIR) * PAIR + row % PAIR
+        filters = load_filters(
+            pointwise, depthwise, row // PAIR % 2 * HIDDEN + unit, unit < HIDDEN, CHANNELS, BLOCK_C, PACKED
+        )
+        sums = repeated(filters[1][0], CELL_H * CELL_W)
+        for k in tl.static_range(len(inputs)):
+            sums = convolve(sums, inputs[k], filters, k * STEP, CELL_W, LANES)
+        gated: tl.tuple = ()
+        for k in tl.static_range(len(sums)):
+            gate, value = tl.split(tl.permute(tl.reshape(sums[k], (BLOCK_H // PAIR, 2, PAIR, LANES)), (0, 2, 3, 1)))
+            gated += (tl.reshape(multiply(activate(gate, DTYPE), value), (BLOCK_H, LANES)).to(DTYPE),)
+        within = start + tl.arange(0, BLOCK_H)
+        matrix = load_tile(project, within, within < HIDDEN, tl.arange(0, BLOCK_C), CHANNELS)
+        total = dot(tl.trans(abreast(gated)), matrix, total, "ieee")
+    at = pixels(positions(corner, 0, CELL_H * CELL_W, 0, CELL_H, CELL_W, ACROSS, LANES))
+    store_sum(total, residual, out, at, CHANNELS, PACKED)
+
+
+def forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
+    """`x` is channels-last."""
+    batch, channels, height, width = x.shape
+    pointwise, depthwise, project = dense(*weights[:2], weights.project_out_weight.flatten(1).T)
+    config, out = settings("gdfn_planar", pointwise, channels), new_map(x)
+    source = planar.source(x, norm, pointwise, config.pop("stores_norm"))
+    tiles = cdiv(height, config["LANES"] // ACROSS.value * config["CELL_H"]) * cdiv(width, ACROSS.value * CELL_W.value)
+    launch(
+        gdfn_planar_kernel, (batch * tiles,), *source, pointwise, depthwise, project, x, out, height, width,
+        CHANNELS=channels, HIDDEN=project.shape[0], BLOCK_C=block(channels), **config,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,169 @@
+"""The *planar* route through Restormer's "Dconv", for 16-bit maps. It stores no hidden map. docs/kernels.md draws it.
+
+The 1 x 1 convolution is `weights[hidden, C] @ x[C, pixels]`, so a thread holds few hidden channels, and keeps their
+depthwise taps in registers. A tile is `LANES` *cells* of `CELL_H` x `CELL_W` pixels, and each cell brings its own halo.
+The tile's columns go by position in the cell, and then by cell. So a pixel's neighbours are other registers of the same
+thread, and the depthwise convolution is nine multiply-adds that move nothing.
+
+A *source* is (a map, the weight and the bias of its LayerNorm), with None for both if the map has been through it.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..core.layout import new_map
+from .common.activations import centre, rms_normalise
+from .common.launch import settings
+from .common.packed import add, multiply, multiply_add, narrow, ones_where, working
+from .common.places import pixels
+from .common.tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, widen
+from .dconv import EPS, Norm
+from .layer_norm import layer_norm
+
+Source = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+@triton.jit
+def positions(
+    corner: tl.tuple,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    HALO: tl.constexpr,
+    CELL_H: tl.constexpr,
+    CELL_W: tl.constexpr,
+    ACROSS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tuple:
+    """The place of `COUNT` positions, in reading order, of cells that lie `ACROSS` in a row.
+
+    `corner` is the tile's (image, top, left), then the map's height and width.
+    """
+    column = tl.arange(0, COUNT * LANES)
+    position, lane = FIRST + column // LANES, column % LANES
+    down = lane // ACROSS * CELL_H + position // (CELL_W + 2 * HALO) - HALO
+    right = lane % ACROSS * CELL_W + position % (CELL_W + 2 * HALO) - HALO
+    return corner[0], corner[1], corner[2], down, right, corner[3], corner[4]
+
+
+@triton.jit
+def load_normed(
+    source: tl.tuple,
+    place: tl.tuple,
+    DTYPE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> tl.tensor:
+    """`[BLOCK_C, pixels]`, zero outside the image."""
+    at, channel = pixels(place), tl.arange(0, BLOCK_C)
+    values = load_pixels(source[0], at, channel, CHANNELS)
+    if source[1] is not None:
+        weight = working(load_vector(source[1], channel, CHANNELS), DTYPE, PACKED)
+        bias = working(load_vector(source[2], channel, CHANNELS), DTYPE, PACKED)
+        values = narrow(rms_normalise(centre(widen(values), CHANNELS), EPS, CHANNELS)[0], weight)
+        values = multiply(multiply_add(values, weight, bias), ones_where(at[2], weight)[:, None]).to(DTYPE)
+    return tl.trans(values)
+
+
+@triton.jit
+def load_filters(
+    pointwise: tl.tensor,
+    depthwise: tl.tensor,
+    hidden: tl.tensor,
+    real: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> tl.tuple:
+    """Both convolutions' weights for the channels `hidden`, and zeros for those that are not `real`."""
+    weights = load_tile(pointwise, hidden, real, tl.arange(0, BLOCK_C), CHANNELS)
+    taps: tl.tuple = ()
+    for tap in tl.static_range(9):
+        taps += (working(tl.load(depthwise + hidden * 9 + tap, mask=real, other=0.0), weights.dtype, PACKED)[:, None],)
+    return weights, taps
+
+
+@triton.jit
+def by_position(tile: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """A tile's columns, `LANES` at a time. Like `abreast`, it only renames registers."""
+    parts = (tile,)
+    for _ in tl.static_range(3):
+        if parts[0].shape[1] > LANES:
+            finer: tl.tuple = ()
+            for k in tl.static_range(len(parts)):
+                finer += halves(parts[k])
+            parts = finer
+    return parts
+
+
+@triton.jit
+def abreast(parts: tl.tuple) -> tl.tensor:
+    """It pairs the values of a thread anew, so packed arithmetic should come before it."""
+    for _ in tl.static_range(4):
+        if len(parts) > 1:
+            coarser: tl.tuple = ()
+            for k in tl.static_range(0, len(parts), 2):
+                coarser += (side_by_side(parts[k], parts[k + 1]),)
+            parts = coarser
+    return parts[0]
+
+
+@triton.constexpr_function
+def tap_between(source: int, target: int, width: int) -> int:
+    """The tap that takes a position of a cell with its halo to a position of the cell; -1 if none does."""
+    row = source // (width + 2) - target // width
+    column = source % (width + 2) - target % width
+    return 3 * row + column if 0 <= row < 3 and 0 <= column < 3 else -1
+
+
+@triton.jit
+def convolve(
+    sums: tl.tuple, normed: tl.tensor, filters: tl.tuple, FIRST: tl.constexpr, CELL_W: tl.constexpr, LANES: tl.constexpr
+) -> tl.tuple:
+    """Adds the share of `normed`, the positions from `FIRST` on, to `sums`: one `[hidden, LANES]` for each position.
+
+    They are in the dtype of the taps. A sum's first tap replaces it.
+    """
+    weights, taps = filters
+    hidden = by_position(narrow(dot(weights, normed, None, "ieee"), taps[0]), LANES)
+    for k in tl.static_range(len(hidden)):
+        updated: tl.tuple = ()
+        for target in tl.static_range(len(sums)):
+            if tap_between(FIRST + k, target, CELL_W) < 0:
+                updated += (sums[target],)
+            elif tap_between(FIRST + k, target, CELL_W) == 0:
+                updated += (multiply(hidden[k], taps[0]),)
+            else:
+                updated += (multiply_add(hidden[k], taps[tap_between(FIRST + k, target, CELL_W)], sums[target]),)
+        sums = updated
+    return sums
+
+
+@triton.jit
+def repeated(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    copies: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        copies += (x,)
+    return copies
+
+
+@triton.jit
+def store_sum(
+    total: tl.tensor, residual: tl.tensor, out: tl.tensor, at: tl.tuple, CHANNELS: tl.constexpr, PACKED: tl.constexpr
+) -> None:
+    """Stores `total`, `[pixels, BLOCK_C]` in fp32, plus the map `residual`."""
+    channel = tl.arange(0, total.shape[1])
+    values = working(load_pixels(residual, at, channel, CHANNELS), residual.dtype.element_ty, PACKED)
+    store_pixels(add(narrow(total, values), values), out, at, channel, CHANNELS)
+
+
+def covers(x: Tensor, pointwise: Tensor) -> bool:
+    return bool(settings("dconv", pointwise, x.shape[1])["planar"])
+
+
+def source(x: Tensor, norm: Norm, pointwise: Tensor, stores_norm: bool) -> Source:
+    """Halos and heads repeat the norm, so on a wide map it can pay to store it."""
+    if stores_norm:
+        return layer_norm(x, *norm, EPS.value, new_map(pointwise, *x.shape)), None, None
+    return x, norm.weight.contiguous(), norm.bias.contiguous()
