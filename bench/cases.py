@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import pixie_fast
 from pixie_fast import ops, reference
+from pixie_fast.model.trial import randomise
 from pixie_fast.reference import functional
 from pixie_fast.reference.functional import PATCH
 from pixie_fast.reference.pixel_blocks import PROMPT_DIM
@@ -37,6 +38,7 @@ class Case:
     reference: nn.Module
     inputs: dict[str, Tensor]
     frozen: tuple[str, ...] = ()  # inputs that take no gradient
+    grad_output: Tensor | None = None  # None leaves it to `parity`
 
     @property
     def device(self) -> torch.device:
@@ -56,19 +58,6 @@ class Case:
     def to(self, *args: Any, **kwargs: Any) -> "Case":
         inputs = {name: x.to(*args, **kwargs) for name, x in self.inputs.items()}
         return replace(self, reference=copy.deepcopy(self.reference).to(*args, **kwargs), inputs=inputs)
-
-
-@torch.no_grad()
-def randomise(module: nn.Module) -> nn.Module:
-    """Gives every parameter a random value that keeps activations near 1. Zero gates would hide every fault."""
-    for name, parameter in module.named_parameters():
-        if "temperature" in name:
-            parameter.uniform_(1, 4)
-        elif parameter.dim() > 1:
-            parameter.normal_(0, parameter[0].numel() ** -0.5 * (0.5 if "modulation" in name else 1))
-        else:
-            parameter.normal_(1 if "norm" in name and name.endswith("weight") else 0, 0.3)
-    return module
 
 
 def maps(shape: tuple[int, ...], *names: str) -> dict[str, Tensor]:

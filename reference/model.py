@@ -190,10 +190,8 @@ class PixIE(nn.Module):
     def check(self, image: Tensor, tokens: Tensor | None) -> None:
         """Refuses arguments that do not fit this model, by name."""
         weight: Tensor | None = dict(self.stem.named_parameters(recurse=False)).get("weight")
-        if (
-            weight is None or type(weight) is not nn.Parameter or "forward" in self.stem.__dict__
-        ):  # it may move or change when called
-            weight = image
+        if weight is None or type(weight) is not nn.Parameter or "forward" in self.stem.__dict__:
+            weight = image  # a wrapped stem may move or cast when it is called
         for name, tensor in [("image", image)] + ([] if tokens is None else [("tokens", tokens)]):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

@@ -1,6 +1,7 @@
 """The kernels run on the GPU where there is one, and otherwise in Triton's interpreter, made strict."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -11,10 +12,14 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+sys.modules["kernels"] = None  # transformers, which PEFT imports, would take that folder for Hugging Face's package
+
 from triton.runtime.jit import KernelInterface
 
 import pixie_fast
 from pixie_fast.kernels.common import launch
+from pixie_fast.model import trial
+from pixie_fast.ops import routing
 from pixie_fast.portable import tiles
 
 settings.register_profile(
@@ -62,6 +67,26 @@ def launches(monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", record)
     with pixie_fast.backend("triton"):
         yield names
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_verdicts(tmp_path_factory):
+    """The user's verdicts on the kernels are neither read nor written."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIXIE_FAST_CACHE", str(tmp_path_factory.mktemp("verdicts")))
+        yield
+
+
+@pytest.fixture
+def first_use(tmp_path, monkeypatch):
+    """The device takes the kernels by default, and has no verdict on them. Returns the folder for those."""
+    monkeypatch.setenv("PIXIE_FAST_CACHE", str(tmp_path / "verdicts"))
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(routing, "KERNEL_DEVICES", ("cpu",))
+        monkeypatch.setattr(trial, "SHAPE", (1, 3, 20, 30))
+    trial.passes.cache_clear()
+    yield tmp_path / "verdicts"
+    trial.passes.cache_clear()
 
 
 @pytest.fixture

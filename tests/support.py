@@ -53,3 +53,24 @@ def assert_same(got, want):
     assert got.keys() == want.keys()
     for name in want:
         assert torch.equal(got[name], want[name]), name
+
+
+def outputs_and_gradients(module, *inputs):
+    """Of the inputs and of each parameter. None where one takes no part."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    leaves = dict(enumerate(inputs)) | {name: x for name, x in module.named_parameters() if x.requires_grad}
+    out = module(*inputs)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    grads = torch.autograd.grad(out, list(leaves.values()), grad, allow_unused=True)
+    return {"output": out.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+def assert_close_together(got, want, note=""):
+    """By the model's bounds in fp32: the output and all gradients to 1e-4, and each gradient to 1e-2."""
+    got, want = ({name: x.flatten() for name, x in results.items() if x is not None} for results in (got, want))
+    assert got.keys() == want.keys(), note
+    for results in (got, want):
+        results["all"] = torch.cat(list(results.values()))
+    for name, x in want.items():
+        bound = 1e-4 if name in ("output", "all") else 1e-2
+        assert (got[name] - x).norm() <= bound * x.norm(), (note, name)

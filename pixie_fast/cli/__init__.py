@@ -1,6 +1,7 @@
 """The `pixie-fast` command. Each subcommand imports what it needs when it runs."""
 
 import sys
+import warnings
 
 import typer
 
@@ -17,6 +18,7 @@ for command in (enhance.enhance, train.train, evaluate.evaluate):
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="pixie-fast")
     except (OSError, ValueError, FloatingPointError, MemoryError) as error:

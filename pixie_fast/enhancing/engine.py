@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core import devices
 from ..data.pixels import BT601, colours
 from ..model import PixIE
+from ..model.trial import checked_backend
 from ..reference.model import MULTIPLE
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,7 +30,7 @@ class Engine:
 
     @property
     def device(self) -> torch.device:
-        return self.model.stem.weight.device
+        return next(self.model.parameters()).device
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
@@ -58,8 +59,9 @@ class Engine:
     def enhance(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         count, scale = colours(images.shape[1]), 1 if images.is_floating_point() else torch.iinfo(images.dtype).max
         low = images[:, :count].to(self.device).float().div(scale).expand(-1, 3, -1, -1)
-        with torch.autocast(self.device.type, dtype if dtype.itemsize == 2 else None, enabled=dtype.itemsize == 2):
-            lit = self.model(low.to(self.model.stem.weight.dtype)).float()
+        casting = torch.autocast(self.device.type, dtype if dtype.itemsize == 2 else None, enabled=dtype.itemsize == 2)
+        with casting, checked_backend(self.model):
+            lit = self.model(low.to(next(self.model.parameters()).dtype)).float()
         del low
         if not lit.isfinite().all():
             if dtype == torch.float16:  # its range is narrow

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from skimage.metrics import structural_similarity
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data.pixels import BT601, Pixels
+from ..model import PixIE
+from ..model.trial import checked_backend
 from .perceptual import LPIPS
 
 Scores = dict[str, float]
@@ -23,9 +25,10 @@ def to_8_bits(pixels: np.ndarray) -> Pixels:
 
 
 @torch.no_grad()
-def enhanced(model: nn.Module, low: Pixels, device: torch.device) -> Pixels:
+def enhanced(model: PixIE, low: Pixels, device: torch.device) -> Pixels:
     """The output as an 8-bit file would hold it."""
-    return to_8_bits(model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy())
+    with checked_backend(model):
+        return to_8_bits(model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy())
 
 
 def gt_mean(output: Pixels, target: Pixels) -> Pixels:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from ..core import devices
 from ..data import pairs
 from ..model import PixIE
+from ..model.trial import checked_backend
 from . import folder, processes, samples, scenes
 from .loss import Loss
 from .monitor import Monitor
@@ -82,6 +83,8 @@ def train(
         batches = DataLoader(crops, batch_sampler=shares, num_workers=workers, pin_memory=device.type == "cuda")
         prompts = Prompts(model, crops)
         wrapped, bf16, skipped = group.wrap(model), devices.has_bf16(device) if how.bf16 is None else how.bf16, 0
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+            stack.enter_context(checked_backend(model, backward=True))
         for numbers, batch in zip(shares, batches, strict=True):
             low, target = (x.to(device, non_blocking=True) for x in batch)
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16):

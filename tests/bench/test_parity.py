@@ -1,10 +1,14 @@
 """The parity rule rejects wrong results."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from bench import cases
-from bench.parity import MODES, check, evaluate
+from bench import cases, parity
+from bench.parity import MODES, check, conditioned, evaluate
+
+from ..model.test_parity import tiny
 
 SPOILS = {
     "one border pixel": lambda x: x[0, 0, -1, -1].add_(0.5),
@@ -23,3 +27,34 @@ def test_a_wrong_result_fails(spoil, name, mode):
     SPOILS[spoil](results[name])
     with pytest.raises(AssertionError, match=f"no parity .*{name}"):
         check(case, mode, got=results)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "bf16"])
+def test_every_zeroed_or_negated_gradient_of_the_model_fails(mode):
+    case, mode = tiny(1, 64, 128, depth=1).to(MODES[mode].dtype), MODES[mode]
+    results = evaluate(case, mode, fast=False)
+    for factor in (0, -1):
+        spoiled = {name: x if name == "output" else factor * x for name, x in results.items()}
+        with pytest.raises(AssertionError, match=f"for {len(results)}:"):  # each of them, and all together
+            check(case, mode, got=spoiled)
+
+
+@pytest.mark.parametrize("factor", [1, 0])
+def test_a_gradient_that_rounding_drowns_is_judged_on_a_better_input(factor, monkeypatch):
+    name, mode = "scales.0.denoise.0.attn.temperature", MODES["bf16"]
+    case, fast = tiny(1, 64, 64, dppb=False).to(mode.dtype), cases.Case.fast
+    with monkeypatch.context() as patch:
+        patch.setattr(parity, "CLEAR", 0)
+        patch.setattr(parity, "exact_in_16_bits", lambda x: x)
+        case = conditioned(case, [name])
+    error, bound = parity.judge(case, mode, True, None)[name]
+    assert parity.LOOSEST < error <= bound
+
+    def spoiled(case):
+        module = fast(case.to(mode.dtype))
+        module.get_parameter(name).register_hook(lambda grad: factor * grad)
+        return module
+
+    monkeypatch.setattr(cases.Case, "fast", spoiled)
+    with nullcontext() if factor == 1 else pytest.raises(AssertionError, match=f"for 1: {name}"):
+        check(case, mode)

@@ -55,6 +55,16 @@ def test_the_papers_loss_with_an_encoder_in_bf16(lol, tmp_path, command, random_
     assert state(tmp_path / "run")["adam.scales.0.blocks.0.modulation.weight.exp_avg"].any()
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter stands in for the GPU")
+def test_a_run_carries_on_past_wrong_kernels(lol, tmp_path, command, first_use, monkeypatch):
+    monkeypatch.setattr("pixie_fast.kernels.bias_gelu.bias_gelu_backward", lambda grad, x, bias, needs: (grad, bias))
+    with pytest.warns(pixie_fast.PortablePathWarning, match="differ from the portable path in the gradients"):
+        command("train", lol, "-o", tmp_path / "run", *SHALLOW, "--steps=2")
+    with pixie_fast.backend("torch"):
+        command("train", lol, "-o", tmp_path / "portable", *SHALLOW, "--steps=2")
+    assert_same(state(tmp_path / "run"), state(tmp_path / "portable"))
+
+
 def test_every_model_option_reaches_the_model(lol, tmp_path, command):
     ablations = ["denoise", "mrpe", "prompted", "continuous", "attention"]
     options = ["--attn-dim=4", "--max-prompt-tokens=0", "--encoder=unused", *(f"--no-{name}" for name in ablations)]

@@ -218,7 +218,9 @@ def test_fullgraph_with_dynamic_shapes(op, launches):
 @every_op
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_second_gpu(op, launches):
-    check(small(op).to("cuda:1"), FP32)
+    case = small(op).to("cuda:1")
+    check(case, FP32)
+    assert launches and {x.device for x in evaluate(case, FP32, fast=True).values()} == {torch.device("cuda:1")}
     assert torch.cuda.current_device() == 0
 
 

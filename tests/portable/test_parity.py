@@ -144,6 +144,18 @@ def test_a_hook_on_a_weight_fires_once(small_tiles):
     assert len(seen) == 1
 
 
+def test_hooks_on_blocks_fire_on_a_large_image(monkeypatch, small_tiles):
+    """With every limit lowered, so that each step runs in tiles."""
+    counts, case, seen = small_tiles(1 << 15), tiny(1, 128, 128, depth=1), []
+    monkeypatch.setattr(stream, "LARGE", 0)
+    fast = case.fast()
+    for block in fast.scales[0].denoise:
+        block.register_forward_hook(lambda block, inputs, out: seen.append(out.shape))
+    with torch.no_grad():
+        check(case, FP32, backward=False, got={"output": fast(*case.inputs.values())})
+    assert seen == [(1, 8, 128, 128)] * 2 and min(counts) > 1
+
+
 def test_training_after_inference_mode(small_tiles):
     """The field's bases outlive the call that made them."""
     small_tiles(7 * 256 * 3 * 4)
