@@ -1,5 +1,6 @@
 """The branches that only a GPU takes, on fake CUDA tensors: they have shapes, strides and a device, and no values."""
 
+import sys
 import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -17,11 +18,12 @@ from pixie_fast.kernels.common import launch
 from pixie_fast.model import trial
 from pixie_fast.ops import routing
 
-from .support import SMALL, every_op
+from .support import SMALL, every_op, slow_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests take these branches")
 FAMILY = launch.family  # which the `strict` fixture replaces
 GPU = torch.device("cuda:1")
+GPUS = [(9, None, torch.float16), (8, None, None), (7, "7.0", torch.bfloat16)]  # capability, ROCm, autocast
 
 
 class Launches(traffic.Recorder):
@@ -97,11 +99,9 @@ def test_every_launch_selects_the_tensors_device(op, gpu, launches):
     assert {x.device for x in (out, *grads) if x is not None} == {GPU}
 
 
-@pytest.mark.parametrize(
-    ("major", "hip", "dtype"), [(9, None, torch.float16), (8, None, None), (7, "7.0", torch.bfloat16)]
-)
-def test_the_model_takes_the_kernels_unasked(major, hip, dtype, gpu, launches, monkeypatch):
-    gpu.major = major
+@pytest.mark.parametrize("kind", slow_for(GPUS, *GPUS[1:]))
+def test_the_model_takes_the_kernels_unasked(kind, gpu, launches, monkeypatch):
+    gpu.major, hip, dtype = kind
     monkeypatch.setattr(torch.version, "hip", hip)
     model, inputs = small_model(1, 70, 100)
     with torch.no_grad(), torch.autocast("cuda", dtype) if dtype else nullcontext():
@@ -116,24 +116,19 @@ LACKS = {
     "a C compiler": lambda gpu, patch: patch.setenv("PATH", ""),
     "name one in CC": lambda gpu, patch: patch.setenv("CC", "no-such-compiler"),
     "Python.h": lambda gpu, patch: (
-        patch.setattr("shutil.which", str),
-        patch.setattr("sysconfig.get_path", lambda *_: "nowhere"),
+        patch.setenv("CC", sys.executable),
+        patch.setattr(routing, "sysconfig", SimpleNamespace(get_path=lambda *_: "nowhere")),
     ),
 }
 
 
-def take_away(lack, gpu, monkeypatch):
-    for name in ("CC", "CPATH"):
-        monkeypatch.delenv(name, raising=False)
-    with monkeypatch.context() as patch:
-        LACKS[lack](gpu, monkeypatch if lack in list(LACKS)[:2] else patch)
-        monkeypatch.setattr(routing, "TOOLCHAIN_GAP", routing.find_toolchain_gap())
-
-
-@pytest.mark.parametrize("lack", LACKS)
+@pytest.mark.parametrize("lack", slow_for(LACKS, "Triton is not installed", "name one in CC", "Python.h"))
 def test_a_gpu_that_the_kernels_cannot_use(lack, gpu, launches, monkeypatch):
     """It runs the very operators of the portable path, and so in its memory, with one warning."""
-    take_away(lack, gpu, monkeypatch)
+    for name in ("CC", "CPATH"):
+        monkeypatch.delenv(name, raising=False)
+    LACKS[lack](gpu, monkeypatch)
+    monkeypatch.setattr(routing, "TOOLCHAIN_GAP", routing.find_toolchain_gap())
     (model, inputs), logs = small_model(1, 64, 64), []
     with warnings.catch_warnings(record=True) as caught, torch.no_grad():
         warnings.simplefilter("always")
