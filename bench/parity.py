@@ -72,9 +72,9 @@ def conditioned(case: Case, names: Iterable[str]) -> Case:
     exact, slopes = case.to(torch.float64), []
     out = exact.reference(*exact.inputs.values())
     for parameter in map(exact.reference.get_parameter, names):
-        parameter += 1e-4
+        parameter.add_(1e-4)
         slopes.append(F.normalize((exact.reference(*exact.inputs.values()) - out).flatten().cpu(), dim=0))
-        parameter -= 1e-4
+        parameter.sub_(1e-4)
     basis, grad = torch.stack(slopes), noise(out.shape).double().flatten()
     grad += torch.linalg.pinv(basis) @ (CLEAR - basis @ grad)
     return replace(case, grad_output=exact_in_16_bits(grad).view(out.shape))

@@ -30,6 +30,7 @@ def needs_dispatcher(arguments: Sequence[Any]) -> bool:
     return (
         (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))  # type: ignore[attr-defined]
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         or type(arguments[0]) is FakeTensor
     )
 

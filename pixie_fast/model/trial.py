@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import importlib
 import json
 import os
 import warnings
@@ -73,15 +74,15 @@ def passes(trial: Trial) -> bool:
 
 def describe(trial: Trial) -> dict[str, Any]:
     """What a verdict holds for. The package's source stands for its version, which a checkout does not change."""
-    package, triton_version = Path(__file__).parents[1], None
+    package, triton = Path(__file__).parents[1], None
     files = sorted(path for layer in ("kernels", "ops", "model") for path in (package / layer).rglob("*.py"))
     with suppress(ImportError):  # which the trial then reports
-        from triton import __version__ as triton_version
+        triton = importlib.import_module("triton").__version__
     return {
         **{name: str(value) for name, value in trial._asdict().items()},
         "device": torch.cuda.get_device_name(trial.device) if trial.device.type == "cuda" else str(trial.device),
         "torch": torch.__version__,
-        "triton": triton_version,
+        "triton": triton,
         "source": hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest(),
     }
 

@@ -1,5 +1,6 @@
 """The parity rule rejects wrong results."""
 
+import copy
 from contextlib import nullcontext
 
 import pytest
@@ -41,17 +42,17 @@ def test_every_zeroed_or_negated_gradient_of_the_model_fails(mode):
 
 @pytest.mark.parametrize("factor", [1, 0])
 def test_a_gradient_that_rounding_drowns_is_judged_on_a_better_input(factor, monkeypatch):
+    """The reference stands in for the fast model, so that its error is eager's own on every machine."""
     name, mode = "scales.0.denoise.0.attn.temperature", MODES["bf16"]
-    case, fast = tiny(1, 64, 64, dppb=False).to(mode.dtype), cases.Case.fast
     with monkeypatch.context() as patch:
         patch.setattr(parity, "CLEAR", 0)
         patch.setattr(parity, "exact_in_16_bits", lambda x: x)
-        case = conditioned(case, [name])
-    error, bound = parity.judge(case, mode, True, None)[name]
-    assert parity.LOOSEST < error <= bound
+        case = conditioned(tiny(1, 64, 64, dppb=False).to(mode.dtype), [name])
+    with pytest.raises(AssertionError, match=f"for 1: {name}"):
+        check(case, mode, got=evaluate(case, mode, fast=False))
 
     def spoiled(case):
-        module = fast(case.to(mode.dtype))
+        module = copy.deepcopy(case.reference)
         module.get_parameter(name).register_hook(lambda grad: factor * grad)
         return module
 

@@ -100,10 +100,11 @@ def test_a_transform_inside_torch_compile(backend):
     torch.testing.assert_close(got, TRANSFORMS["jvp"](case.reference, *case.inputs.values()))
 
 
-def test_make_fx_sees_the_kernels(launches):
+@pytest.mark.parametrize("early", [False, True])
+def test_make_fx_sees_the_kernels(early, launches):
     case = small("layer_norm_gdfn")
     with torch.no_grad():
-        graph, x = make_fx(case.fast())(*case.inputs.values()), torch.randn_like(case.inputs["x"])
+        graph, x = make_fx(case.fast(), pre_dispatch=early)(case.inputs["x"]), torch.randn_like(case.inputs["x"])
         launches.clear()
         torch.testing.assert_close(graph(x), case.reference(x), atol=1e-4, rtol=1e-4)
     assert launches
