@@ -193,6 +193,16 @@ def test_the_layers_between_the_blocks(backend, change, monkeypatch):
             compare(case, *changed(case, CHANGES[change], *names), names)
 
 
+def test_the_compiled_steps_between_the_blocks():
+    """On the kernels they have forms of their own. One `down` has a hook."""
+    torch.compiler.reset()
+    case = skeleton()
+    eager, fast = changed(case, CHANGES["forward hook"], "scales.1.down.0")
+    fast.compile(fullgraph=True, backend="eager")
+    with pixie_fast.backend("triton"):
+        compare(case, eager, fast)
+
+
 @pytest.mark.parametrize("change", ["forward hook", "adapter", "pruning", "kernel size", "parametrised spectral_norm"])
 def test_the_prompt(change):
     """The reference calls it once for each scale."""
