@@ -2,7 +2,7 @@
 
 from setuptools import setup
 
-LAYERS = ("cli", "enhancing", "training", "evaluation", "model", "data", "ops", "portable", "core")
+LAYERS = ("cli", "enhancing", "training", "evaluation", "tuning", "model", "data", "ops", "portable", "core")
 
 setup(
     packages=["pixie_fast", *(f"pixie_fast.{name}" for name in (*LAYERS, "kernels", "kernels.common", "reference"))],

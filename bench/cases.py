@@ -1,19 +1,16 @@
 """What the benchmark times and the tests check: each op, each block and the model, on random weights."""
 
-import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import pixie_fast
 from pixie_fast import ops, reference
 from pixie_fast.model.trial import randomise
 from pixie_fast.reference import functional
 from pixie_fast.reference.functional import PATCH
-from pixie_fast.reference.pixel_blocks import PROMPT_DIM
+from pixie_fast.tuning.blocks import Case, denoising_block, dppb, maps
 
 
 class Op(nn.Module):
@@ -33,53 +30,29 @@ class Op(nn.Module):
         return getattr(ops if self.fast else functional, self.name)(*maps, *weights, **self.options)
 
 
-@dataclass(frozen=True)
-class Case:
-    reference: nn.Module
-    inputs: dict[str, Tensor]
-    frozen: tuple[str, ...] = ()  # inputs that take no gradient
-    grad_output: Tensor | None = None  # None leaves it to `parity`
-
-    @property
-    def device(self) -> torch.device:
-        return next(iter(self.inputs.values())).device
-
-    @property
-    def whole_model(self) -> bool:
-        return isinstance(self.reference, reference.PixIE)
-
+class OpCase(Case):
     def fast(self) -> nn.Module:
-        """The fast twin, on the same parameters."""
-        twin = pixie_fast.fuse(self.reference)
-        if isinstance(twin, Op):
-            twin.fast = True
+        twin: Any = super().fast()
+        twin.fast = True
         return twin
-
-    def to(self, *args: Any, **kwargs: Any) -> "Case":
-        inputs = {name: x.to(*args, **kwargs) for name, x in self.inputs.items()}
-        return replace(self, reference=copy.deepcopy(self.reference).to(*args, **kwargs), inputs=inputs)
-
-
-def maps(shape: tuple[int, ...], *names: str) -> dict[str, Tensor]:
-    return {name: torch.empty(shape, memory_format=torch.channels_last).normal_() for name in names}
 
 
 def modulation_field(batch: int, height: int, width: int, channels: int = 192, patch: int = PATCH) -> Case:
     weights = {"weight": torch.empty(channels, 1, 3, 3), "bias": torch.empty(channels)}
     op = Op("modulation_field", weights, patch=patch)
-    return Case(randomise(op), maps((batch, channels, height // patch, width // patch), "m"))
+    return OpCase(randomise(op), maps((batch, channels, height // patch, width // patch), "m"))
 
 
 def rms_norm_modulate(batch: int, height: int, width: int, channels: int = 32) -> Case:
-    return Case(Op("rms_norm_modulate", {}), maps((batch, channels, height, width), "x", "scale", "shift"))
+    return OpCase(Op("rms_norm_modulate", {}), maps((batch, channels, height, width), "x", "scale", "shift"))
 
 
 def gated_residual(batch: int, height: int, width: int, channels: int = 32) -> Case:
-    return Case(Op("gated_residual", {}), maps((batch, channels, height, width), "x", "gate", "update"))
+    return OpCase(Op("gated_residual", {}), maps((batch, channels, height, width), "x", "gate", "update"))
 
 
 def bias_gelu(batch: int, height: int, width: int, channels: int = 64) -> Case:
-    return Case(
+    return OpCase(
         randomise(Op("bias_gelu", {"bias": torch.empty(channels)})), maps((batch, channels, height, width), "x")
     )
 
@@ -96,7 +69,7 @@ def scc_attention(
         torch.empty(folded),
     )
     op = Op("scc_attention", weights._asdict(), ops.SCCWeights, patch=patch)
-    return Case(randomise(op), maps((batch, channels, height, width), "x"))
+    return OpCase(randomise(op), maps((batch, channels, height, width), "x"))
 
 
 def layer_norm_mdta(batch: int, height: int, width: int, channels: int = 32, heads: int = 1) -> Case:
@@ -105,15 +78,6 @@ def layer_norm_mdta(batch: int, height: int, width: int, channels: int = 32, hea
 
 def layer_norm_gdfn(batch: int, height: int, width: int, channels: int = 32, expansion: float = 2.66) -> Case:
     return Case(randomise(reference.LayerNormGDFN(channels, expansion)), maps((batch, channels, height, width), "x"))
-
-
-def dppb(batch: int, height: int, width: int, channels: int = 32, **options: Any) -> Case:
-    prompt = maps((batch, PROMPT_DIM, height // PATCH, width // PATCH), "prompt")
-    return Case(randomise(reference.DPPB(channels, **options)), maps((batch, channels, height, width), "x") | prompt)
-
-
-def denoising_block(batch: int, height: int, width: int, channels: int = 32, heads: int = 1) -> Case:
-    return Case(randomise(reference.DenoisingBlock(channels, heads)), maps((batch, channels, height, width), "x"))
 
 
 def model(batch: int, height: int, image_width: int, **options: Any) -> Case:

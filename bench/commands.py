@@ -78,7 +78,8 @@ def training_step(scratch: Path) -> float:
 
 def first_call(scratch: Path, direction: str) -> float:
     """Compiles the model's kernels for an H100 in bf16, with an empty cache. It needs Triton, and no GPU."""
-    from bench import cases, compiler, counts, parity, traffic
+    from bench import cases, compiler, counts, traffic
+    from pixie_fast.tuning import parity
 
     with torch.device("meta"):
         case = cases.CASES["model"](*counts.SIZE)

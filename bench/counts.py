@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from pixie_fast.tuning.parity import MODES
+
 from . import compiler, costs, traffic
 from .cases import CASES
-from .parity import MODES
 
 SIZE = (1, 1088, 1920)
 PIXELS = SIZE[1] * SIZE[2]

@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 
-from . import timing
+from pixie_fast.core.graphs import capture
+from pixie_fast.tuning import timing
+from pixie_fast.tuning.parity import MODES, check
+
+from . import memory
 from .cases import CASES, Case
-from .parity import MODES, check
 from .plan import COMPILED, OURS, Workload
 
 PARITY_SIZE = (2, 64, 128)  # the float64 reference does not fit at the timed sizes
@@ -48,7 +51,7 @@ def describe(settings: Settings) -> dict[str, Any]:
         "mode": settings.mode,
         "layout": settings.layout,
         "cuda_graphs": settings.graphs,
-        "copy_gb_per_s": timing.copy_bandwidth(settings.device) / 1e9,
+        "copy_gb_per_s": memory.copy_bandwidth(settings.device) / 1e9,
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
     }
 
@@ -114,8 +117,8 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     call: timing.Call = (lambda: torch.autograd.grad(forward(), leaves, grad)) if workload.backward else forward
     if workload.backward:
         call()
-    p20, p50, p80 = timing.percentiles(timing.as_graph(call) if settings.graphs else call, device, settings.duration)
-    peak = timing.peak_bytes(call, device)  # last: the profiler leaves a CPU's heap in pieces
+    p20, p50, p80 = timing.percentiles(capture(call)[0] if settings.graphs else call, device, settings.duration)
+    peak = memory.peak_bytes(call, device)  # last: the profiler leaves a CPU's heap in pieces
 
     # What no implementation can avoid: forward reads its operands and writes its result; backward reads the operands
     # and the result's gradient, and writes the operands' gradients.

@@ -22,9 +22,9 @@ from rich.console import Console
 from bench import plan, report
 from bench.cases import CASES
 from bench.measure import LAYOUTS, Settings, describe, measure
-from bench.parity import MODES
 from bench.worker import Worker
 from pixie_fast.ops.routing import HAS_TRITON
+from pixie_fast.tuning.parity import MODES
 
 
 def one_of(name: str, values: list[str], allowed: Any) -> None:

@@ -22,9 +22,9 @@ from triton.runtime.jit import KernelInterface
 import pixie_fast
 from pixie_fast.kernels.common import launch
 from pixie_fast.ops import routing
+from pixie_fast.tuning.parity import Mode
 
 from .cases import Case
-from .parity import Mode
 
 aten = torch.ops.aten
 NO_LAUNCH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view}

@@ -5,6 +5,7 @@ words are a family (`hopper`, `ampere` for any other NVIDIA GPU, `cdna`, `rdna`)
 `16` or `32` bits. A tuple has a value for each of `WIDTHS`; its last also holds for wider maps.
 
 Upper-case names are the kernel's constexprs. `programs` is how many should share the map, and the rest are Triton's.
+A `maxnreg` of 0 sets no limit.
 """
 
 import functools
@@ -53,6 +54,7 @@ RULES: dict[str, list[Rules]] = {
     "add_long_partials": [{"": {"BLOCK_PARTS": 4, "BLOCK": 512}}],
     "pointwise": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4)}}],
     "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
+    "rotary": [{"": {"BLOCK_T": 16}}],
     "field_knots": [TOKEN_GRID],
     "field_tokens_bwd": [TOKEN_GRID],
     "field_fwd": [FIELD],
@@ -97,12 +99,25 @@ RULES: dict[str, list[Rules]] = {
     "gdfn_planar": [
         PLANAR,
         {
-            "": {"CELL_H": 2, "BLOCK_H": 32, "PAIR": 8, "stores_norm": 0, "num_stages": 1},
-            "hopper": {"CELL_H": (4, 4, 2), "maxnreg": 168},
+            "": {"CELL_H": 2, "COLUMNS": 64, "BLOCK_H": 32, "PAIR": 8, "stores_norm": 0, "num_stages": 1},
+            "nvidia": {"CELL_H": (4, 4, 2), "maxnreg": 0},  # given a limit, ptxas loads ahead until it spills
+            "hopper": {"COLUMNS": (32, 32, 64, 32)},
+            "ampere": {"COLUMNS": 32},
         },
     ],
-    "mdta_planar_gram": [PLANAR, ROLLING, {"": {"stores_norm": (0, 0, 1)}, "nvidia": {"maxnreg": 168}}],
-    "mdta_planar_apply": [PLANAR, ROLLING, {"": {"num_warps": (1, 2, 4, 8)}, "nvidia": {"maxnreg": 168}}],
+    "mdta_planar_gram": [
+        PLANAR,
+        ROLLING,
+        {
+            "": {"stores_norm": (0, 0, 1)},
+            "hopper": {"CELL_W": (8, 8, 8, 4), "STAGES": (2, 2, 3, 2), "maxnreg": 168},
+        },
+    ],
+    "mdta_planar_apply": [
+        PLANAR,
+        ROLLING,
+        {"": {"num_warps": (1, 2, 4, 8)}, "hopper": {"maxnreg": 168}, "ampere": {"CELL_W": (8, 8, 8, 4)}},
+    ],
     "mdta_mix": [],
     "mdta_softmax": [],
     "mdta_gram": [HEAD],
@@ -134,6 +149,51 @@ RULES: dict[str, list[Rules]] = {
             "cdna": {"num_warps": 4},
         }
     ],
+}
+
+
+def each(**choices: tuple[int, ...]) -> list[Settings]:
+    return [{name: value} for name, values in choices.items() for value in values]
+
+
+def together(names: str, *choices: tuple[int, ...]) -> list[Settings]:
+    return [dict(zip(names.split(), values, strict=True)) for values in choices]
+
+
+LIMITS = each(maxnreg=(0, 128, 168, 255))
+USUAL = [*each(num_warps=(4, 8), num_stages=(1, 2, 3)), *LIMITS]
+PROGRAMS = each(programs=(264, 396, 528, 792, 1056, 2112))
+STRIPS = [*together("TOKENS num_warps", (4, 4), (8, 4), (8, 8)), *each(num_stages=(1, 2, 3)), *LIMITS]
+ROLLS = [*each(CELL_W=(4, 8), STAGES=(1, 2, 3)), *LIMITS, *PROGRAMS]
+SUMS = [*each(BLOCK_P=(32, 64, 128)), *USUAL, *PROGRAMS]
+
+# The changes that the search tries, for the costliest kernels first.
+MOVES: dict[str, list[Settings]] = {
+    "gdfn_planar": [
+        *each(CELL_H=(2, 4), COLUMNS=(32, 64), maxnreg=(0, 128, 168)),
+        *together("BLOCK_H num_warps", (32, 4), (64, 8)),
+        *each(num_stages=(1, 2), stores_norm=(0, 1)),
+    ],
+    "dppb_ffn": [
+        *together("RESIDENT PARK slice_bytes maxnreg", (1, 0, 32768, 255)),
+        *STRIPS,
+        *each(BLOCK_H=(32, 64), PARK=(0, 1), slice_bytes=(0, 32768)),
+        *PROGRAMS,
+    ],
+    "mdta_planar_gram": [*ROLLS, *each(stores_norm=(0, 1))],
+    "mdta_planar_apply": ROLLS,
+    "dppb_compress": [*STRIPS, *each(slice_bytes=(0, 32768, 65536)), *PROGRAMS],
+    "dconv_depthwise_bwd": [*SUMS, *each(BLOCK_O=(16, 32, 64))],
+    "dppb_step_bwd": [*USUAL, *each(BLOCK_H=(16, 32, 64))],
+    "gdfn_gate_bwd": [*SUMS, *each(BLOCK_H=(16, 32))],
+    "dconv_pointwise_bwd": [*SUMS, *each(BLOCK_O=(32, 64))],
+    "dconv_pointwise": [*each(BLOCK_P=(32, 64, 128), BLOCK_O=(32, 64)), *USUAL],
+    "ffn_weight_bwd": SUMS,
+    "dppb_ffn_bwd": [*STRIPS, *each(BLOCK_H=(16, 32, 64))],
+    "mdta_qkv_bwd": [*each(BLOCK_P=(32, 64, 128)), *USUAL],
+    "gdfn_fwd": [*each(BLOCK_P=(32, 64, 128), BLOCK_H=(16, 32)), *USUAL],
+    "mdta_gram": SUMS,
+    "mdta_apply": [*each(BLOCK_P=(32, 64, 128)), *USUAL],
 }
 
 

@@ -20,7 +20,6 @@ from .planar import abreast, convolve, load_filters, load_normed, positions, rep
 
 CELL_W = tl.constexpr(4)
 ACROSS = tl.constexpr(4)  # cells
-COLUMNS = tl.constexpr(64)  # of one dot
 
 
 @kernel
@@ -42,6 +41,7 @@ def gdfn_planar_kernel(
     PAIR: tl.constexpr,  # a dot's rows are this many gates, their values, and so on: so that one thread has both
     CELL_H: tl.constexpr,
     LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,  # of one dot
     PACKED: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = pointwise.dtype.element_ty

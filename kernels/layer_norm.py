@@ -12,7 +12,7 @@ from .common.tiles import load_tile, load_vector, store_tile, widen
 def layer_norm_kernel(
     x: tl.tensor,  # [count, CHANNELS]
     update: tl.tensor,  # like x, or None
-    scale: tl.tensor,  # [CHANNELS], or None
+    scale: tl.tensor,  # [CHANNELS], with `update`
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -25,8 +25,7 @@ def layer_norm_kernel(
     row, channel = tl.program_id(0).to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_C)
     values = widen(load_tile(x, row, row < count, channel, CHANNELS))
     if update is not None:
-        step = widen(load_tile(update, row, row < count, channel, CHANNELS))
-        values += step if scale is None else step * load_vector(scale, channel, CHANNELS)
+        values += widen(load_tile(update, row, row < count, channel, CHANNELS)) * load_vector(scale, channel, CHANNELS)
         store_tile(values, x, row, row < count, channel, CHANNELS)
     normed = rms_normalise(centre(values, CHANNELS), eps, CHANNELS)[0]
     normed = normed * load_vector(weight, channel, CHANNELS) + load_vector(bias, channel, CHANNELS)

@@ -93,7 +93,8 @@ class Encoder(nn.Module):
         if size != image.shape[2:]:
             precise = image.to(torch.promote_types(image.dtype, torch.float32))  # a CPU cannot antialias in 16 bits
             image = F.interpolate(precise, size, mode="bilinear", align_corners=False, antialias=True).to(image.dtype)
-        layers = self.vit.forward_intermediates(
-            (image - self.mean) / self.std, indices=list(LAYERS), norm=True, intermediates_only=True
-        )
+        return self.tokens((image - self.mean) / self.std)
+
+    def tokens(self, pixels: Tensor) -> Tensor:
+        layers = self.vit.forward_intermediates(pixels, indices=list(LAYERS), norm=True, intermediates_only=True)
         return torch.cat(layers, dim=1)

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from .. import configs, tuned
 Grads = tuple[Tensor | None, ...]
 
 MOST_PROGRAMS = 1 << 14  # that may share a map's tiles between them
+
+_rehearsals: list[set[configs.Key]] = []
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -49,7 +52,19 @@ def key_of(name: str, dtype: torch.dtype, width: int) -> configs.Key:
 def settings(name: str, like: Tensor, width: int = 1) -> dict[str, Any]:
     """The launch settings of `name` in configs.py, for the device and dtype of `like` and `width` channels."""
     key, device = key_of(name, like.dtype, width), like.device
+    if _rehearsals:
+        _rehearsals[-1].add(key)
     return configs.defaults(key, family(device)) | tuned.of(device).get(key, {})
+
+
+@contextmanager
+def rehearsal() -> Iterator[set[configs.Key]]:
+    """Inside, in every thread, a launch only compiles. It lists the keys whose settings were read."""
+    _rehearsals.append(set())
+    try:
+        yield _rehearsals[-1]
+    finally:
+        _rehearsals.pop()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, programs: int = 0, **options: Any) -> None:
@@ -57,9 +72,14 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, programs: int = 0, **
 
     `programs`, of the settings, has already shaped the grid.
     """
+    if options.get("maxnreg") == 0:
+        del options["maxnreg"]
     if 0 not in grid:
         with torch.cuda.device_of(args[0]):
-            kernel[grid](*args, **options)
+            if _rehearsals:
+                kernel.warmup(*args, grid=grid, **options)
+            else:
+                kernel[grid](*args, **options)
 
 
 def cdiv(a: int, b: int) -> int:

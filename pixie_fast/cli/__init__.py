@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from . import enhance, evaluate, train
+from . import enhance, evaluate, train, tune
 
 app = typer.Typer(
     help="PixIE, a low-light image enhancer.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (enhance.enhance, train.train, evaluate.evaluate):
+for command in (enhance.enhance, train.train, evaluate.evaluate, tune.tune):
     app.command()(command)
 
 

@@ -66,3 +66,26 @@ def unhooked(root: nn.Module, paths: Iterable[Sequence[str]]) -> list[tuple[Any,
 def children(module: nn.Module) -> dict[str, Any]:
     """The live table. Unlike `named_children`, it has every name of a module that is registered twice."""
     return module._modules
+
+
+def fingerprint(roots: list[nn.Module], packages: tuple[str, ...], held: list[Any] | None = None) -> list[Any] | None:
+    """All that calling these modules depends on, but for the values in their tensors. `held` gets what it names.
+
+    None if a layer has a hook or a replaced method, or has a class from outside `packages`.
+    """
+    state: list[Any] = []
+    layers: list[Any] = list(roots)
+    for layer in layers:
+        kind, attributes = type(layer), layer.__dict__
+        changed = layer._forward_hooks or layer._forward_pre_hooks or "forward" in attributes
+        if changed or "_conv_forward" in attributes or not kind.__module__.startswith(packages):
+            return None
+        tensors = [x for x in (*layer._parameters.values(), *layer._buffers.values()) if x is not None]
+        if any(type(x) not in ORDINARY for x in tensors):
+            return None
+        state += kind, kind.forward, *map(id, attributes.values()), *layer._modules
+        state += [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors]
+        layers += [child for child in layer._modules.values() if child is not None]
+        if held is not None:
+            held += *attributes.values(), *(x.detach() for x in tensors)
+    return None if all_layers_are_changed() else state

@@ -12,7 +12,10 @@ from ..core import devices
 from ..data.pixels import BT601, colours
 from ..model import PixIE
 from ..model.trial import checked_backend
+from ..model.stream import LARGE
+from ..ops.routing import Route, route
 from ..reference.model import MULTIPLE
+from . import replay
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SHORTAGE = re.compile("out of memory|can't allocate memory|not enough memory")
@@ -57,22 +60,39 @@ class Engine:
         return [torch.float16 if devices.has_bf16(self.device) else torch.float32]  # where the kernels run
 
     def enhance(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        count, scale = colours(images.shape[1]), 1 if images.is_floating_point() else torch.iinfo(images.dtype).max
-        low = images[:, :count].to(self.device).float().div(scale).expand(-1, 3, -1, -1)
-        casting = torch.autocast(self.device.type, dtype if dtype.itemsize == 2 else None, enabled=dtype.itemsize == 2)
+        """Pixels travel as they are, which for most photos is a quarter of the bytes of fp32."""
+        pixels = devices.moved(images, self.device) if images.is_cpu else images.to(self.device)
+        narrow = dtype if dtype.itemsize == 2 else None
+        # The cache of an outer autocast would put stale weights in a graph.
+        casting = torch.autocast(self.device.type, narrow, enabled=narrow is not None, cache_enabled=False)
         with casting, checked_backend(self.model):
-            lit = self.model(low.to(next(self.model.parameters()).dtype)).float()
+            if pixels.is_cuda:
+                small = 0 < len(pixels) * padded_pixels(*pixels.shape[2:]) <= LARGE
+                settings = dtype, torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+                key = settings if small and route("PixIE", next(self.model.parameters())) is Route.KERNELS else None
+                result = replay.run(self.model, self.develop, pixels, key, self.bytes_needed(pixels, dtype))
+            else:
+                result, finite = self.develop(pixels)
+                result = result if finite else None
+        if result is not None:
+            return devices.moved(result, images.device)
+        if dtype == torch.float16:  # its range is narrow
+            return self.enhance(images, torch.float32)
+        raise FloatingPointError("the model's output is not finite: its weights are damaged")
+
+    def develop(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The result on the model's device, and whether it is finite. It never waits for that device."""
+        count, scale = colours(images.shape[1]), 1 if images.is_floating_point() else torch.iinfo(images.dtype).max
+        low = images[:, :count].float().div(scale).expand(-1, 3, -1, -1)
+        lit = self.model(low.to(next(self.model.parameters()).dtype)).float()
         del low
-        if not lit.isfinite().all():
-            if dtype == torch.float16:  # its range is narrow
-                return self.enhance(images, torch.float32)
-            raise FloatingPointError("the model's output is not finite: its weights are damaged")
+        finite = lit.isfinite().all()
         lit.clamp_(0, 1)
         if count == 1:
-            lit = (lit * lit.new_tensor(BT601).view(3, 1, 1)).sum(1, keepdim=True).clamp_(0, 1)
+            lit = sum(weight * x for weight, x in zip(BT601, lit.split(1, dim=1), strict=True)).clamp_(0, 1)  # type: ignore[union-attr]
         result = images.clone()
         result[:, :count] = (lit if scale == 1 else lit.mul_(scale).round_()).to(images.dtype)
-        return result
+        return result, finite
 
     def bytes_needed(self, images: Tensor, dtype: torch.dtype) -> int:
         """From the measured peaks: about three maps of the model's width, and a few of the image."""

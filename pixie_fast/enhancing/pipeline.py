@@ -1,5 +1,6 @@
 """Threads read ahead of the model, and write behind it."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -75,6 +76,7 @@ class Pipeline:
         with (
             tqdm(total=len(jobs), unit="photo", disable=None if show else True) as bar,
             ThreadPoolExecutor(2 * threads) as pool,
+            ThreadPoolExecutor(2) as feeders,  # on a GPU, one copies its batch while the other runs the model
         ):
 
             def write(work: Work) -> None:
@@ -83,7 +85,9 @@ class Pipeline:
                     bar.update(len(self.tally.done) + len(self.tally.failed) - failed - bar.n)
 
             loaded = filter(None, ahead(pool, self.read, jobs, threads))
-            results = (work for batch in batches(loaded, batch_pixels(device)) for work in self.enhance(batch))
+            runs = batches(loaded, batch_pixels(device))
+            done = ahead(feeders, self.enhance, runs, 1) if device.type == "cuda" else map(self.enhance, runs)
+            results = itertools.chain.from_iterable(done)
             for _ in ahead(pool, write, results, threads):
                 pass
 

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from .. import reference
 from ..core.private import children
-from ..ops.routing import Route, route
-from ..portable.encoder import fast_products
 from ..reference.model import SCALES, pad
 from . import checkpoint, fusion, plain, prompts, stream
 from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
 from .embedding import MRPE
+from .encoder import Encoder
 
 Module = TypeVar("Module", bound=nn.Module)
 PYRAMID = plain.named(**{f"scales.{s}": plain.layer(reference.Scale) for s in range(SCALES)})
@@ -40,19 +39,13 @@ class PixIE(reference.PixIE):
         return image + fusion.residual(self, scales, maps)[:, :, : image.shape[2], : image.shape[3]]
 
     def prompts_and_stem(self, padded: Tensor, tokens: Tensor | None) -> tuple[list[Tensor | None], list[Tensor]]:
-        return self.prompts(padded, self.encode(padded) if tokens is None else tokens), [stream.stem(self.stem, padded)]
+        return self.prompts(padded, self.encoder(padded) if tokens is None and self.encoder else tokens), [
+            stream.stem(self.stem, padded)
+        ]
 
     def prompts(self, padded: Tensor, tokens: Tensor | None) -> list[Tensor | None]:
         found = None if tokens is None else prompts.from_tokens(self, padded, tokens)
         return found or super().prompts(padded, tokens)
-
-    def encode(self, padded: Tensor) -> Tensor | None:
-        if self.encoder is None:
-            return None
-        if route("PixIE", padded) is not Route.TILES:
-            return self.encoder(padded)
-        with fast_products(padded):
-            return self.encoder(padded)
 
     def plain_scales(self) -> Sequence[Any] | None:
         """The scales, if `forward` can do their work without calling them: all plain, and of one depth."""
@@ -86,7 +79,7 @@ class PixIE(reference.PixIE):
 
 
 FAST: dict[Any, Any] = {
-    fast.__base__: fast for fast in (PixIE, DenoisingBlock, LayerNormMDTA, LayerNormGDFN, MRPE, DPPB, SCC)
+    fast.__base__: fast for fast in (PixIE, DenoisingBlock, LayerNormMDTA, LayerNormGDFN, MRPE, DPPB, SCC, Encoder)
 }
 
 

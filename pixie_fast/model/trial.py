@@ -2,21 +2,20 @@
 
 import copy
 import functools
-import hashlib
-import importlib
 import json
-import os
+import threading
 import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..core import cache
 from ..core.private import all_layers_are_changed
 from ..data.files import staged
+from ..kernels import tuned
 from ..ops.routing import PortablePathWarning, Route, backend, is_chosen, route
 from ..reference import Config
 from ..reference.model import autocast_dtype
@@ -25,6 +24,8 @@ from .pixie import PixIE
 SHAPE = (2, 3, 100, 150)
 MARGIN = 4  # the kernels' error may be this many times the portable path's
 SINGLE_BOUND = 0.5  # for one gradient, unless the portable path's error is near it
+
+_one_at_a_time = threading.Lock()
 
 
 class Trial(NamedTuple):
@@ -46,15 +47,14 @@ def checked_backend(model: PixIE, backward: bool = False) -> AbstractContextMana
     config = replace(model.config, encoder=None, max_prompt_tokens=None, token_dim=16)
     tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     trial = Trial(config, x.device, x.dtype, autocast_dtype(x), tf32, backward)
-    return nullcontext() if passes(trial) else backend("torch")
+    with _one_at_a_time:
+        return nullcontext() if passes(trial) else backend("torch")
 
 
 @functools.cache
 def passes(trial: Trial) -> bool:
     subject = describe(trial)
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("PIXIE_FAST_CACHE") or Path(caches, "pixie_fast"))
-    path = folder / f"kernels-{hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]}.json"
+    path = cache.path("kernels", subject)
     try:
         if not isinstance(fault := json.loads(path.read_bytes())["fault"], str | None):
             raise TypeError(fault)
@@ -73,18 +73,10 @@ def passes(trial: Trial) -> bool:
 
 
 def describe(trial: Trial) -> dict[str, Any]:
-    """What a verdict holds for. The package's source stands for its version, which a checkout does not change."""
-    package, triton = Path(__file__).parents[1], None
-    files = sorted(path for layer in ("kernels", "ops", "model") for path in (package / layer).rglob("*.py"))
-    with suppress(ImportError):  # which the trial then reports
-        triton = importlib.import_module("triton").__version__
-    return {
-        **{name: str(value) for name, value in trial._asdict().items()},
-        "device": torch.cuda.get_device_name(trial.device) if trial.device.type == "cuda" else str(trial.device),
-        "torch": torch.__version__,
-        "triton": triton,
-        "source": hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest(),
-    }
+    """What a verdict holds for, tuned launch settings included."""
+    subject = {name: str(value) for name, value in trial._asdict().items()}
+    settings = sorted((str(key), values) for key, values in tuned.of(trial.device).items())
+    return subject | cache.describe(trial.device, "kernels", "ops", "model") | {"tuned": settings}
 
 
 @torch.no_grad()

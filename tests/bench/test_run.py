@@ -10,7 +10,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from bench import measure, plan, report, timing
+from bench import measure, memory, plan, report
 from bench.worker import Worker
 from pixie_fast import ops
 
@@ -107,7 +107,7 @@ def test_peak_memory():
         for _ in range(3):
             kept.neg()
 
-    assert timing.peak_bytes(call, DEVICE) == pytest.approx(8 << 20, rel=0.01)
+    assert memory.peak_bytes(call, DEVICE) == pytest.approx(8 << 20, rel=0.01)
 
 
 def test_a_gpu_run_takes_our_rows_before_any_compile():

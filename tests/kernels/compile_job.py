@@ -7,7 +7,7 @@ from dataclasses import asdict
 import torch
 
 from bench import cases, compiler, traffic
-from bench.parity import MODES
+from pixie_fast.tuning.parity import MODES
 
 
 def launches(target, mode, name, size, options):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench import cases, traffic
-from bench.parity import MODES
+from pixie_fast.tuning.parity import MODES
 
 PIXELS = 1088 * 1920
 PASS = PIXELS * 32 * 2  # one read or write of a 32-channel map

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import pixie_fast
 from bench import cases
-from bench.parity import MODES, check
 from pixie_fast import reference
+from pixie_fast.tuning.parity import MODES, check
 
 from ..support import DEVICE, slow_for
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from bench.cases import Case, randomise
-from bench.parity import MODES, check
 from pixie_fast import reference
 from pixie_fast.reference.encoder import DINOV2
+from pixie_fast.tuning.parity import MODES, check
 
 from ..support import DEVICE
 

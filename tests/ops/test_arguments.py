@@ -8,9 +8,9 @@ import torch
 
 import pixie_fast
 from bench import cases
-from bench.parity import MODES, check
 from pixie_fast import ops, reference
 from pixie_fast.ops import routing
+from pixie_fast.tuning.parity import MODES, check
 
 from ..support import DEVICE, python
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pixie_fast
 from bench import cases, traffic
-from bench.parity import MODES, check, evaluate
+from pixie_fast.tuning.parity import MODES, check, evaluate
 
 from ..support import DEVICE, PATCHED, SMALL, assert_same, every_op, slow_for, small
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench import cases, traffic
-from bench.parity import MODES
+from pixie_fast.tuning.parity import MODES
 
 from ..support import DEVICE, every_op
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import pixie_fast
 from bench import cases
-from bench.parity import MODES, check
 from pixie_fast.kernels import planar
 from pixie_fast.kernels.common import launch
+from pixie_fast.tuning.parity import MODES, check
 
 from ..support import DEVICE, every_op
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench import cases
-from bench.parity import MODES, check
+from pixie_fast.tuning.parity import MODES, check
 
 from ..model.test_parity import tiny
 from ..support import DEVICE

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import pixie_fast
-from bench import cases, timing
-from bench.parity import MODES, check, evaluate
+from bench import cases, memory
 from pixie_fast.model import stream
 from pixie_fast.ops import banded
+from pixie_fast.tuning.parity import MODES, check, evaluate
 
 from ..model.test_parity import ABLATIONS, tiny
 from ..ops.test_faults import leaves_of
@@ -169,7 +169,7 @@ def test_training_takes_a_third_of_eagers_memory(small_tiles):
     small_tiles(1 << 18)
     case = cases.model(1, 128, 128, width=16, token_dim=8).to(DEVICE)
     evaluate(case, FP32, fast=True, backward=False)
-    ours, eager = (timing.peak_bytes(lambda f=fast: evaluate(case, FP32, fast=f), DEVICE) for fast in (True, False))
+    ours, eager = (memory.peak_bytes(lambda f=fast: evaluate(case, FP32, fast=f), DEVICE) for fast in (True, False))
     assert ours <= eager / 3
 
 

@@ -6,8 +6,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from bench import cases, parity
-from bench.parity import MODES, check, conditioned, evaluate
+from bench import cases
+from pixie_fast.tuning import parity
+from pixie_fast.tuning.parity import MODES, check, conditioned, evaluate
 
 from ..model.test_parity import tiny
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .cases import Case
+from .blocks import Case
 
 Results = dict[str, Tensor]
 FP32_BOUND = 1e-5
@@ -144,5 +144,6 @@ def check(case: Case, mode: Mode, *, backward: bool = True, got: Results | None 
         judged |= {name: again[name] for name in drowned}
     shares = {name: error / min(bound, LOOSEST) for name, (error, bound) in judged.items()}
     failures = [f"{name} ({share:.3g} x its bound)" for name, share in shares.items() if not share <= 1]
-    assert not failures, f"no parity in {mode.name} for {len(failures)}: {', '.join(failures[:8])}"
+    if failures:  # whatever `python -O` does to asserts
+        raise AssertionError(f"no parity in {mode.name} for {len(failures)}: {', '.join(failures[:8])}")
     return max(shares.values())

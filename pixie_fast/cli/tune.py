@@ -1,0 +1,30 @@
+"""`pixie-fast tune`."""
+
+from typing import Annotated
+
+from typer import Option
+
+
+def tune(
+    device: Annotated[str | None, Option(help="Such as cuda:1.", show_default="the first GPU")] = None,
+    minutes: Annotated[float, Option(help="About how long to search for.", min=0.1)] = 8,
+) -> None:
+    """Find this GPU's fastest launch settings, and store them for every later run."""
+    import torch
+    from tqdm import tqdm
+
+    from ..core import devices
+    from ..ops.routing import device_gap
+
+    if (gpu := devices.choose(device)).type != "cuda" or (gap := device_gap(gpu)):
+        raise ValueError(
+            f"There is nothing to tune on {gpu}: {gap if gpu.type == 'cuda' else 'the kernels need a GPU'}"
+        )
+    from ..kernels import tuned
+    from ..tuning import search
+
+    with torch.cuda.device(gpu), tqdm(total=len(search.WORKLOADS), unit="block", disable=None) as bar:
+        findings = search.tune(gpu, 60 * minutes, done=bar.update)
+    for workload, before, after, _ in findings:
+        print(f"{workload}: {1e6 * before:.0f} us, now {1e6 * after:.0f} us")
+    print(f"The settings are in {tuned.path(gpu)}. Another run goes on from them.")
