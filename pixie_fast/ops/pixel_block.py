@@ -24,10 +24,10 @@ def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     """A DPPB on `x`, `[B, C, 16h, 16w]`, from its modulation on the token grid, `m`, `[B, 6C, h, w]`."""
     check(x, m, weights)
     attention, continuous = weights.attention, weights.smooth_weight is not None
-    flat = [*weights[:6], *(attention or (None,) * 8)]
+    flat = [*weights[:6], *((None,) * 8 if attention is None else attention)]
     if (way := route("dppb", x, m, *flat)) in ON_KERNELS:
-        narrow = x.shape[1] <= MAX_CHANNELS and (not attention or attention.compress_bias.shape[0] <= scc.MAX_ATTN_DIM)
-        if continuous and narrow:
+        dim = 0 if attention is None else attention.compress_bias.shape[0]
+        if continuous and x.shape[1] <= MAX_CHANNELS and dim <= scc.MAX_ATTN_DIM:
             return call(forward, residual_stream(x), autocast(m), *autocast_matrices(x, flat))[0]
         return step_by_step(x, m, weights)
     if way is Route.COMPILED_TILES:

@@ -78,7 +78,7 @@ def compress_step(field: Iterator[Tensor], x: Tensor, weight: Tensor, bias: Tens
 def ffn_step(field: Iterator[Tensor], x: Tensor, *ffn: Tensor) -> Tensor:
     hidden = gelu_(pointwise(as_map(modulate(as_pixels(x), next(field), next(field))), *ffn[:2]))
     update = pointwise(hidden, *ffn[2:])
-    return as_map(add_product_(as_pixels(x), next(field), as_pixels(update)))
+    return add_product_(x, as_map(next(field)), update)
 
 
 def expand_step(

@@ -18,7 +18,7 @@ from pixie_fast import reference
 from ..support import DEVICE, assert_close_together, outputs_and_gradients
 from .test_parity import tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:Full backward")
 BLOCKS = {
     "denoising_block": lambda: cases.denoising_block(1, 4, 5, 8, 2),
     "layer_norm_mdta": lambda: cases.layer_norm_mdta(1, 4, 5, 8),
@@ -245,7 +245,6 @@ def test_scales_of_unequal_depth():
 
 
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
-@pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_global_hooks_see_the_same_calls(kind):
     case, logs = tiny(1, 64, 64, depth=1), []
     for module in (case.reference, case.fast()):

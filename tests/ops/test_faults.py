@@ -14,7 +14,17 @@ import pixie_fast
 from bench import cases, traffic
 from bench.parity import MODES, check, evaluate
 
-from ..support import DEVICE, PATCHED, SMALL, assert_same, every_op, slow_for, small
+from ..support import (
+    DEVICE,
+    PATCHED,
+    SMALL,
+    assert_close_together,
+    assert_same,
+    every_op,
+    outputs_and_gradients,
+    slow_for,
+    small,
+)
 
 FP32 = MODES["fp32"]
 
@@ -193,6 +203,16 @@ def test_opcheck(op, launches):
 def test_every_registered_op_is_covered():
     on_triton = {name for name in torch.ops.pixie_fast if not name.startswith("tiled")}
     assert {name.removesuffix("_backward") for name in on_triton} == set(SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["attention", "continuous"])
+def test_fullgraph_of_an_ablated_dppb(option, launches):
+    torch.compiler.reset()
+    case = cases.dppb(1, 16, 48, 4, **{option: False}).to(DEVICE)
+    (fast := case.fast()).compile(fullgraph=True, backend="aot_eager")
+    assert_close_together(*(outputs_and_gradients(x, *case.inputs.values()) for x in (fast, case.reference)))
+    assert launches
 
 
 @every_op
