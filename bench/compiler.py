@@ -25,7 +25,15 @@ from .traffic import Launch
 # The most shared memory that one program may have.
 SHARED_LIMITS = {
     target: size << 10
-    for target, size in {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_120": 99, "gfx942": 64, "gfx1100": 64}.items()
+    for target, size in {
+        "sm_80": 163,
+        "sm_86": 99,
+        "sm_90": 227,
+        "sm_120": 99,
+        "gfx942": 64,
+        "gfx1100": 64,
+        "gfx1201": 64,
+    }.items()
 }
 
 

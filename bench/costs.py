@@ -51,6 +51,11 @@ class Cost:
         return max((n / rate, unit) for n, (unit, rate) in zip((*work, self.multiply_adds), RATES.items(), strict=True))
 
 
+def library_bound(launch: Launch) -> float:
+    """The least seconds of a torch operator."""
+    return max(launch.bytes / RATES["memory"], launch.multiply_adds / RATES["tensor"])
+
+
 def estimate(launch: Launch) -> Cost:
     trips, requested = run_scalars(build(launch, "sm_90").asm["ttir"], launch)
     binary, programs = examine(launch, "sm_90"), math.prod(launch.grid)

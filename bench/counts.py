@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 from pixie_fast.tuning.parity import MODES
 
@@ -12,15 +14,26 @@ from .cases import CASES
 
 SIZE = (1, 1088, 1920)
 PIXELS = SIZE[1] * SIZE[2]
+LIGHT = 168  # registers a thread, with which a multiprocessor still holds twelve warps
+
+
+def fused_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
+    """As on a GPU. On meta tensors, torch would build the scores."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
 
 
 def count(name: str, compile_kernels: bool) -> dict[str, Any]:
     """One case at `SIZE` in bf16. Every figure is for one pixel of the image."""
     with torch.device("meta"):
         case = CASES[name](*SIZE)
-    traces = {side: traffic.trace(case, MODES["bf16"], fast=side == "fast") for side in ("fast", "eager")}
+    backward = name != "model_with_encoder"  # the encoder has none
+    with mock.patch.object(F, "scaled_dot_product_attention", fused_attention):
+        traces = {
+            side: traffic.trace(case, MODES["bf16"], fast=side == "fast", backward=backward)
+            for side in ("fast", "eager")
+        }
     totals, kernels = [], []
-    for direction in ("forward", "backward"):
+    for direction in ("forward", "backward")[: 1 + backward]:
         row: dict[str, Any] = {"case": name, "pass": direction}
         for side, trace in traces.items():
             launches = getattr(trace, direction)
@@ -28,8 +41,10 @@ def count(name: str, compile_kernels: bool) -> dict[str, Any]:
         if compile_kernels:
             launches = getattr(traces["fast"], direction)
             rows = [{"case": name, "pass": direction, **kernel} for kernel in kernel_rows(launches)]
-            library = sum(x.bytes for x in launches if x.kernel is None) / costs.RATES["memory"]
-            row["bound_us"] = sum(kernel["bound_us"] for kernel in rows) + library * 1e6
+            ours = sum(kernel["bound_us"] for kernel in rows)
+            row["library_us"] = 1e6 * sum(costs.library_bound(x) for x in launches if x.kernel is None)
+            row["bound_us"] = ours + row["library_us"]
+            row["heavy_share"] = sum(kernel["heavy_us"] for kernel in rows) / ours
             kernels += rows
         totals.append(row)
     return {"totals": totals, "kernels": kernels}
@@ -59,6 +74,8 @@ def kernel_rows(launches: list[traffic.Launch]) -> list[dict[str, Any]]:
                 "shared_kb": max(x.shared_bytes for x in binaries) / 1024,
                 "wide_access": all(x.wide_access for x in binaries),
                 "bound_us": sum(x.bound()[0] for x in estimates) * 1e6,
+                "heavy_us": sum(x.bound()[0] for x, y in zip(estimates, binaries, strict=True) if y.registers > LIGHT)
+                * 1e6,
                 "bound_by": max(x.bound() for x in estimates)[1],
             }
         )

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+import pixie_fast
 from pixie_fast.core.graphs import capture
+from pixie_fast.reference.model import pad
 from pixie_fast.tuning import timing
 from pixie_fast.tuning.parity import MODES, check
 
@@ -62,6 +64,21 @@ def build(name: str, size: tuple[int, ...], settings: Settings, **options: Any) 
         return CASES[name](*size, **options).to(settings.device, MODES[settings.mode].dtype)
 
 
+def built_as(workload: Workload) -> str:
+    return "model_with_encoder" if workload.case == "enhance" else workload.case
+
+
+def tune_settings(device: torch.device, seconds: float) -> dict[str, Any]:
+    from pixie_fast.tuning import search  # which needs Triton
+
+    rows = [
+        {"block": str(x.workload), "before_us": 1e6 * x.before, "after_us": 1e6 * x.after}
+        | {"changes": {key.kernel: settings for key, settings in x.changes.items()}}
+        for x in search.tune(torch.device(device.type, torch.cuda.current_device()), seconds)
+    ]
+    return {"status": "ok", "rows": rows}
+
+
 @functools.cache
 def parity(name: str, settings: Settings) -> float:
     case, mode = build(name, PARITY_SIZE, settings), MODES[settings.mode]
@@ -80,7 +97,7 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
     torch.set_num_threads(settings.threads or torch.get_num_threads())
     torch.compiler.reset()
     try:
-        checked = {"parity_error_over_bound": parity(workload.case, settings)} if variant == OURS else {}
+        checked = {"parity_error_over_bound": parity(built_as(workload), settings)} if variant == OURS else {}
     except AssertionError as error:
         return {"status": str(error)}
     try:
@@ -96,7 +113,7 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
 
 
 def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
-    case, mode, device = build(workload.case, workload.size, settings), MODES[settings.mode], settings.device
+    case, mode, device = build(built_as(workload), workload.size, settings), MODES[settings.mode], settings.device
     if variant != OURS:
         case = case.to(memory_format=LAYOUTS["nchw" if variant in ("eager", "compile-nchw") else "channels-last"])
     elif settings.layout is not None:  # the weights stay as they are built
@@ -105,9 +122,14 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     module: Any = case.fast() if variant == OURS else case.reference
     inputs = [x.detach().requires_grad_(workload.backward and not case.whole_model) for x in case.inputs.values()]
     leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
+    if variant != OURS and getattr(module, "encoder", None) is not None:
+        keep_rotary_table(module.encoder, inputs[0])
     if variant in COMPILED or (variant == OURS and settings.compiled):
         tuning = "max-autotune-no-cudagraphs" if variant == "max-autotune" else "default"
         module = torch.compile(module, mode=tuning, dynamic=False)
+
+    if workload.case == "enhance":
+        return times(enhancing(module, inputs[0], variant == OURS, settings), settings)
 
     def forward() -> torch.Tensor:
         with torch.set_grad_enabled(workload.backward), mode.casting(device):
@@ -117,12 +139,50 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     call: timing.Call = (lambda: torch.autograd.grad(forward(), leaves, grad)) if workload.backward else forward
     if workload.backward:
         call()
-    p20, p50, p80 = timing.percentiles(capture(call)[0] if settings.graphs else call, device, settings.duration)
+    measured = times(capture(call)[0] if settings.graphs else call, settings)
     peak = memory.peak_bytes(call, device)  # last: the profiler leaves a CPU's heap in pieces
 
     # What no implementation can avoid: forward reads its operands and writes its result; backward reads the operands
     # and the result's gradient, and writes the operands' gradients.
     operands = sum(x.nbytes for x in (*inputs, *case.reference.parameters()))
     needed = operands + grad.nbytes + workload.backward * (operands + grad.nbytes + sum(x.nbytes for x in leaves))
-    times = {"p20_ms": 1000 * p20, "p50_ms": 1000 * p50, "p80_ms": 1000 * p80}
-    return {**times, "gb_per_s": needed / p50 / 1e9, "peak_mb": peak / 1e6}
+    return {**measured, "gb_per_s": needed / measured["p50_ms"] / 1e6, "peak_mb": peak / 1e6}
+
+
+def times(call: timing.Call, settings: Settings) -> dict[str, float]:
+    found = timing.percentiles(call, settings.device, settings.duration)
+    return {f"p{share}_ms": 1000 * x for share, x in zip((20, 50, 80), found, strict=True)}
+
+
+def keep_rotary_table(encoder: Any, image: torch.Tensor) -> None:
+    """timm builds it on the host in every call, which would slow a baseline and keep it out of a CUDA graph."""
+    table = encoder.vit.rope.get_embed(shape=encoder.grid(*pad(image).shape[2:]))
+    encoder.vit.rope.get_embed = lambda shape: table
+
+
+def enhancing(module: Any, image: torch.Tensor, ours: bool, settings: Settings) -> timing.Call:
+    """From an array of 8 bits to another. A baseline gets the same steps around its model, and its own graph."""
+    from pixie_fast.enhancing.engine import PRECISIONS, Engine
+
+    array, mode = (255 * image).byte().permute(0, 2, 3, 1).contiguous().cpu().numpy(), MODES[settings.mode]
+    if ours:
+        precision = next(name for name, dtype in PRECISIONS.items() if dtype == (mode.autocast or mode.dtype))
+        call: timing.Call = functools.partial(pixie_fast.enhance, array, weights=module, precision=precision)
+        call(), call()
+        return call
+    fixed = torch.from_numpy(array).permute(0, 3, 1, 2).to(settings.device)
+
+    @torch.no_grad()
+    def develop() -> torch.Tensor:
+        with mode.casting(settings.device):
+            return Engine(module).develop(fixed)[0]
+
+    develop()
+    replay, result = capture(develop) if settings.graphs else (develop, None)
+
+    def baseline() -> object:
+        fixed.copy_(torch.from_numpy(array).permute(0, 3, 1, 2))
+        out: Any = replay()
+        return (out if result is None else result).cpu().numpy()
+
+    return baseline

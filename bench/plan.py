@@ -8,6 +8,7 @@ OURS = "pixie_fast"
 EAGER = ("eager", "eager-channels-last")
 COMPILED = ("compile", "compile-nchw", "max-autotune")
 VARIANTS = (OURS, *EAGER, *COMPILED)
+NAMES = (*CASES, "enhance")  # which is `model_with_encoder` between two arrays on the host
 Size = tuple[int, int, int]  # batch, height, width
 
 
@@ -22,6 +23,8 @@ class Workload:
 
 
 def default_sizes(case: str, backward: bool, gpu: bool, quick: bool) -> list[Size]:
+    if case == "enhance":
+        return [(1, 400, 600)]
     if not case.startswith("model"):
         return [(1, 1088, 1920) if gpu else (1, 256, 256) if quick else (1, 448, 640)]
     if quick and not gpu:
@@ -34,8 +37,9 @@ def default_sizes(case: str, backward: bool, gpu: bool, quick: bool) -> list[Siz
 def workloads(cases: list[str], passes: list[bool], sizes: list[Size], gpu: bool, quick: bool) -> list[Workload]:
     return [
         Workload(case, each, backward)
-        for case in cases or CASES
+        for case in cases or (NAMES if gpu and not quick else CASES)
         for backward in passes
+        if not (backward and case == "enhance")
         for each in sizes or default_sizes(case, backward, gpu, quick)
     ]
 

@@ -30,7 +30,7 @@ def add_ratios(results: dict[str, Any]) -> None:
     """A speed-up is over the fastest baseline of its kind that finished."""
     for group in by_workload(results["timings"]).values():
         finished = {row["variant"]: row for row in group if row["status"] == "ok"}
-        for row in finished.values():
+        for row in filter(lambda row: "gb_per_s" in row, finished.values()):
             row["share_of_copy"] = row["gb_per_s"] / results["machine"]["copy_gb_per_s"]
         for ratio, baselines in (("over_eager", EAGER), ("over_compile", COMPILED)):
             times = [finished[name]["p50_ms"] for name in baselines if name in finished]
@@ -96,13 +96,9 @@ def show(results: dict[str, Any], console: Console) -> None:
         show_counts(results, console)
 
 
-def show_tuning(blocks: list[Row], console: Console) -> None:
-    columns = {"block": "{block}", "kernel": "{kernel}", "us": "{us:.1f}", "with": "{best}", "then us": "{best_us:.1f}"}
-    rows = [{"block": block["block"], **row} for block in blocks for row in block.get("kernels", []) if "best" in row]
-    console.print(table("Faster launch settings; the JSON has every trial", columns, rows))
-    for block in blocks:
-        sums = ", ".join(f"{count}: {us:.0f} us" for count, us in block.get("sum_programs_us", {}).items())
-        console.print(f"{block['block']}: {block['status']}. {sums and f'Its kernels by SUM_PROGRAMS, {sums}'}")
+def show_tuning(rows: list[Row], console: Console) -> None:
+    columns = {"block": "{block}", "us": "{before_us:.0f}", "tuned": "{after_us:.0f}", "with": "{changes}"}
+    console.print(table("Launch settings, now stored for this GPU", columns, rows))
 
 
 def show_counts(results: dict[str, Any], console: Console) -> None:
@@ -114,6 +110,8 @@ def show_counts(results: dict[str, Any], console: Console) -> None:
         "bytes": "{fast_bytes:,.0f}",
         "eager's ": "{eager_bytes:,.0f}",
         "est. H100 bound, us": "{bound_us:,.0f}",
+        "in torch operators": "{library_us:,.0f}",
+        "over 168 registers": "{heavy_share:.0%}",
     }
     kernels = {
         "case": "{case}",

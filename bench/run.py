@@ -4,7 +4,6 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
@@ -21,7 +20,7 @@ from rich.console import Console
 
 from bench import plan, report
 from bench.cases import CASES
-from bench.measure import LAYOUTS, Settings, describe, measure
+from bench.measure import LAYOUTS, Settings, describe, measure, tune_settings
 from bench.worker import Worker
 from pixie_fast.ops.routing import HAS_TRITON
 from pixie_fast.tuning.parity import MODES
@@ -41,21 +40,11 @@ def parse_size(text: str, cases: list[str]) -> plan.Size:
     return batch, height, width
 
 
-def sweep_blocks(worker: Worker, cases: list[str], size: plan.Size, settings: Settings) -> Iterator[dict[str, Any]]:
-    """In about a third of the time that is left."""
-    from bench import tuning
-
-    blocks = [block for block in tuning.BLOCKS if block[0] in cases] or tuning.BLOCKS
-    seconds = (worker.deadline - time.monotonic()) / 3 / len(blocks)
-    for name, scale in blocks:
-        yield {"block": f"{name} C={32 << scale}", **worker.run(tuning.sweep, name, scale, size, settings, seconds)}
-
-
 def main(
     quick: Annotated[
         bool, typer.Option("--quick", help="Small inputs and few baselines, within three minutes.")
     ] = False,
-    case: Annotated[list[str] | None, typer.Option(help=f"Only these: {', '.join(CASES)}.")] = None,
+    case: Annotated[list[str] | None, typer.Option(help=f"Only these: {', '.join(plan.NAMES)}.")] = None,
     variant: Annotated[list[str] | None, typer.Option(help=f"Only these: {', '.join(plan.VARIANTS)}.")] = None,
     backward: Annotated[bool | None, typer.Option("--backward/--forward", help="Only this pass.")] = None,
     size: Annotated[list[str] | None, typer.Option(help="BATCHxHEIGHTxWIDTH, in place of each case's own.")] = None,
@@ -67,7 +56,7 @@ def main(
     graphs: Annotated[bool, typer.Option(help="On a GPU, replay every variant as a CUDA graph.")] = True,
     timings: Annotated[bool, typer.Option(help="Take the timings.")] = True,
     counts: Annotated[bool | None, typer.Option(help="Count the kernels' costs. Default: if there is no GPU.")] = None,
-    tune: Annotated[bool, typer.Option("--tune", help="On a GPU, also sweep the kernels' launch settings.")] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="First run `pixie-fast tune`, for half of the time.")] = False,
     minutes: Annotated[float | None, typer.Option(help="Time limit. Default: 10 on a GPU, else 60.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="The JSON file; the plot goes beside it. Default: bench/out/.")
@@ -78,7 +67,7 @@ def main(
     device, duration = torch.device("cuda" if gpu else "cpu"), seconds or (0.2 if quick else 1)
     mode = mode or ("bf16" if gpu else "fp32")
     settings = Settings(device, mode, gpu and graphs, duration, threads, layout, compiled)
-    one_of("--case", cases, CASES)
+    one_of("--case", cases, plan.NAMES)
     one_of("--variant", variants, plan.VARIANTS)
     one_of("--mode", [settings.mode], MODES)
     one_of("--layout", [layout] if layout else [], LAYOUTS)
@@ -103,31 +92,24 @@ def main(
         if HAS_TRITON and (not gpu if counts is None else counts):
             from bench.counts import count
 
-            for name in cases or [name for name in CASES if name != "model_with_encoder"]:
+            for name in [name for name in cases or CASES if name in CASES and (cases or name != "model_with_encoder")]:
                 counted = worker.run(count, name, not (quick and name.startswith("model")))
                 log.print(f"counting {name}: {counted.get('status', 'ok')}")
                 for part in ("totals", "kernels"):
                     results[part] += counted.get(part, [])
                 report.save(results, out)
 
-        def time_jobs(indices: range) -> None:
-            for index in indices:
-                workload, name = jobs[index]
-                if not gpu and name != plan.OURS and index and jobs[index - 1][1] == plan.OURS:
-                    worker.close()  # the baselines get a heap that the portable path has not shaped
-                row = {"workload": str(workload), "variant": name, **worker.run(measure, workload, name, settings)}
-                log.print(f"{index + 1}/{len(jobs)} {workload}, {name}: {row['status']}")
-                results["timings"].append(row)
-                report.save(results, out)
-
-        uncompiled = sum(name not in plan.COMPILED for _, name in jobs)  # the schedule has these first
-        time_jobs(range(uncompiled))
-        if tune:  # before the compiled baselines, which would use up any limit
-            for row in sweep_blocks(worker, cases, sizes[0] if sizes else (1, 1088, 1920), settings):
-                log.print(f"sweeping {row['block']}: {row['status']}")
-                results["tuning"].append(row)
-                report.save(results, out)
-        time_jobs(range(uncompiled, len(jobs)))
+        if tune:
+            found = worker.run(tune_settings, device, (worker.deadline - time.monotonic()) / 2)
+            log.print(f"tuning: {found['status']}")
+            results["tuning"] = found.get("rows", [])
+        for index, (workload, name) in enumerate(jobs):
+            if not gpu and name != plan.OURS and index and jobs[index - 1][1] == plan.OURS:
+                worker.close()  # the baselines get a heap that the portable path has not shaped
+            row = {"workload": str(workload), "variant": name, **worker.run(measure, workload, name, settings)}
+            log.print(f"{index + 1}/{len(jobs)} {workload}, {name}: {row['status']}")
+            results["timings"].append(row)
+            report.save(results, out)
 
     report.show(results, console)
     if any(row["status"] == "ok" for row in results["timings"]):

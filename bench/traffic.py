@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 from unittest import mock
 
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 from triton.runtime.jit import KernelInterface
 
 import pixie_fast
@@ -38,9 +39,7 @@ class Launch:
     grid: tuple[int, ...] = ()
     args: tuple[Any, ...] = field(default=(), repr=False)
     settings: dict[str, Any] = field(default_factory=dict)
-
-    def changed(self, settings: dict[str, Any]) -> "Launch":
-        return replace(self, settings=self.settings | settings)
+    multiply_adds: int = 0  # of a torch operator
 
 
 def size(*tree: Any) -> int:
@@ -71,7 +70,10 @@ class Recorder(TorchDispatchMode):
         if func.overloadpacket in (aten.convolution, aten.convolution_backward):
             out = as_cudnn(func, args, out)
         if not func.is_view and func.overloadpacket not in NO_LAUNCH and size(out):
-            self.launches.append(Launch(f"aten.{func.overloadpacket.__name__}", size(args, kwargs, out)))
+            formula = flop_registry.get(func.overloadpacket)
+            work = 0 if formula is None else formula(*args, **kwargs or {}, out_val=out) // 2
+            name = f"aten.{func.overloadpacket.__name__}"
+            self.launches.append(Launch(name, size(args, kwargs, out), multiply_adds=work))
             if self.strict:
                 self.launches.extend(hidden_launches(func.overloadpacket, args, out))
         return out

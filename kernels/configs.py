@@ -74,7 +74,12 @@ RULES: dict[str, list[Rules]] = {
         ROW,
         {
             "": {"RESIDENT": 0, "PARK": (0, 0, 1)},
-            "hopper 16": {"RESIDENT": (1, 1, 0), "BLOCK_H": (64, 64, 32), "maxnreg": (128, 128, 255)},
+            "hopper 16": {
+                "RESIDENT": (1, 1, 1, 0),
+                "BLOCK_H": 64,
+                "num_stages": (2, 2, 2, 1),
+                "maxnreg": (128, 128, 168, 0),
+            },
         },
     ],
     "dppb_ffn_bwd": [ROW, {"32": {"num_stages": 1}}],
@@ -101,16 +106,16 @@ RULES: dict[str, list[Rules]] = {
         {
             "": {"CELL_H": 2, "COLUMNS": 64, "BLOCK_H": 32, "PAIR": 8, "stores_norm": 0, "num_stages": 1},
             "nvidia": {"CELL_H": (4, 4, 2), "maxnreg": 0},  # given a limit, ptxas loads ahead until it spills
-            "hopper": {"COLUMNS": (32, 32, 64, 32)},
-            "ampere": {"COLUMNS": 32},
+            "hopper": {"COLUMNS": (32, 32, 64)},
+            "ampere": {"COLUMNS": 32, "BLOCK_H": (32, 32, 32, 64), "num_warps": (4, 4, 4, 8)},
         },
     ],
     "mdta_planar_gram": [
         PLANAR,
         ROLLING,
         {
-            "": {"stores_norm": (0, 0, 1)},
-            "hopper": {"CELL_W": (8, 8, 8, 4), "STAGES": (2, 2, 3, 2), "maxnreg": 168},
+            "": {"stores_norm": (0, 0, 0, 1)},
+            "hopper": {"CELL_W": (8, 8, 4), "maxnreg": 168},
         },
     ],
     "mdta_planar_apply": [
@@ -121,9 +126,9 @@ RULES: dict[str, list[Rules]] = {
     "mdta_mix": [],
     "mdta_softmax": [],
     "mdta_gram": [HEAD],
-    "mdta_apply": [HEAD],
-    "mdta_apply_bwd": [HEAD],
-    "mdta_qkv_bwd": [HEAD, {"": {"num_stages": 1}}],
+    "mdta_apply": [HEAD, {"16": {"BLOCK_C": 128}, "32": {"BLOCK_C": 64}}],
+    "mdta_apply_bwd": [HEAD, {"": {"BLOCK_C": (256, 128, 64, 32)}}],
+    "mdta_qkv_bwd": [HEAD, {"": {"BLOCK_C": (256, 128, 64, 32), "num_stages": 1}}],
     "gdfn_fwd": [GATE],
     "gdfn_gate_bwd": [GATE, {"": {**SUM}}],
     "dconv_pointwise": [
@@ -150,6 +155,24 @@ RULES: dict[str, list[Rules]] = {
         }
     ],
 }
+
+# RDNA 3's dots keep two copies of each operand, in half the registers that a lane has on CDNA.
+SHORT_ROW = {"TOKENS": 2, "num_warps": (4, 4, 8), "BLOCK_H": 16}
+RDNA: dict[str, dict[str, int | tuple[int, ...]]] = {
+    "scc": {"BLOCK_T": 32},
+    "dppb_compress": {"slice_bytes": 0},
+    "dppb_ffn": {**SHORT_ROW, "slice_bytes": 0},
+    "dppb_ffn_bwd": {**SHORT_ROW},
+    "dppb_step_bwd": {**SHORT_ROW, "num_warps": (8, 8, 4, 8)},
+    "ffn_weight_bwd": {"BLOCK_P": (32, 32, 16), "BLOCK_H": (32, 32, 32, 16), "num_warps": 8},
+    "dconv_pointwise": {"BLOCK_P": (64, 64, 32, 32, 16), "BLOCK_O": 32},
+    "gdfn_gate_bwd": {"BLOCK_P": (64, 64, 32, 32, 16), "num_warps": 8},
+    "field_knots_bwd": {"BLOCK_C": (16, 32)},
+    "mdta_apply_bwd": {"BLOCK_P": 32, "BLOCK_C": 32, "num_warps": 8},
+    "mdta_qkv_bwd": {"BLOCK_P": 32, "num_warps": 8},
+}
+for name, rules in RULES.items():
+    rules.append({"rdna": {"num_stages": 1, **RDNA.get(name, {})}})
 
 
 def each(**choices: tuple[int, ...]) -> list[Settings]:

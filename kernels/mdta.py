@@ -192,11 +192,11 @@ def apply(qkv: Dconv, source: Source, summary: Tensor, weights: MDTAWeights, res
     (batch, channels), block_h = qkv.shape[:2], block(qkv.sizes["GROUP"])
     out = qkv.new_map(channels) if residual is None else new_map(residual)
     sweep = qkv.sweep(settings("mdta_apply", source.hidden, block_h))
-    block_c = block(channels, 256 // qkv.pointwise.element_size())
+    block_c = sweep.settings["BLOCK_C"] = block(channels, sweep.settings["BLOCK_C"])
     launch(
         mdta_apply_kernel, (batch * sweep.programs * cdiv(channels, block_c),),
         *source.part(2 * qkv.outputs // 3, qkv.outputs), summary, weights.project_weight.contiguous(), residual, out,
-        *sweep.sizes, BLOCK_C=block_c, BLOCK_H=block_h, **sweep.settings,
+        *sweep.sizes, BLOCK_H=block_h, **sweep.settings,
     )  # fmt: skip
     return out
 

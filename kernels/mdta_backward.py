@@ -177,18 +177,19 @@ def mdta_backward(
     grad, x, qkv = channels_last(grad), channels_last(x), qkv_dconv(x.shape, weights)
     source = qkv.stored(x) if norm is None else qkv.stored(x, *norm, keep=True)
     channels, (batch, heads, _, block_h) = x.shape[1], summary.shape
-    block_c = block(channels, 4096 // block_h)
+    first, second = (settings(name, source.hidden, block_h) for name in ("mdta_apply_bwd", "mdta_qkv_bwd"))
+    for config in (first, second):
+        config |= {"BLOCK_C": block(channels, config["BLOCK_C"]), "BLOCK_H": block_h}
     project, values = weights.project_weight.contiguous(), 2 * qkv.outputs // 3
-    common = {"BLOCK_H": block_h, "BLOCK_C": block_c}
 
-    blocks = cdiv(channels, block_c)
-    sweep = qkv.sweep(settings("mdta_apply_bwd", project, block_h), heads * blocks)
+    blocks = cdiv(channels, first["BLOCK_C"])
+    sweep = qkv.sweep(first, heads * blocks)
     d_attention = new_sums(x, batch * heads, sweep.programs * blocks, block_h, block_h)
     d_project = new_sums(x, batch * sweep.programs, channels * channels) if needs[6] else None
     launch(
         mdta_apply_bwd_kernel, (batch * sweep.programs * heads, blocks),
         grad, *source.part(values, qkv.outputs), summary, project, d_attention, d_project,
-        sweep.programs, *sweep.sizes, **sweep.settings, **common,
+        sweep.programs, *sweep.sizes, **sweep.settings,
     )  # fmt: skip
 
     d_cosines = new_sums(x, batch * heads, block_h, block_h)
@@ -202,11 +203,11 @@ def mdta_backward(
 
     before: Grads = (None,) * 5
     if any(needs[:5]):
-        d_qkv, sweep = qkv.new_map(qkv.outputs), qkv.sweep(settings("mdta_qkv_bwd", project, block_h))
+        d_qkv, sweep = qkv.new_map(qkv.outputs), qkv.sweep(second)
         launch(
             mdta_qkv_bwd_kernel, (batch * sweep.programs * heads,),
             grad, *source.part(0, values), summary, project, d_cosines, d_qkv, *sweep.sizes,
-            **sweep.settings, **common,
+            **sweep.settings,
         )  # fmt: skip
         before = dconv_backward(d_qkv, grad, x, norm, qkv, source, needs[:5])
     return *before, weight_grad(d_temperature, weights.temperature), weight_grad(d_project, weights.project_weight)

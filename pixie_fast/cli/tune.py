@@ -16,10 +16,9 @@ def tune(
     from ..core import devices
     from ..ops.routing import device_gap
 
-    if (gpu := devices.choose(device)).type != "cuda" or (gap := device_gap(gpu)):
-        raise ValueError(
-            f"There is nothing to tune on {gpu}: {gap if gpu.type == 'cuda' else 'the kernels need a GPU'}"
-        )
+    gpu = devices.choose(device)
+    if gap := device_gap(gpu) if gpu.type == "cuda" else "the kernels need a GPU":
+        raise ValueError(f"There is nothing to tune on {gpu}: {gap}")
     from ..kernels import tuned
     from ..tuning import search
 

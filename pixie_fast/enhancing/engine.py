@@ -11,8 +11,8 @@ from torch import Tensor
 from ..core import devices
 from ..data.pixels import BT601, colours
 from ..model import PixIE
-from ..model.trial import checked_backend
 from ..model.stream import LARGE
+from ..model.trial import checked_backend
 from ..ops.routing import Route, route
 from ..reference.model import MULTIPLE
 from . import replay

@@ -1,7 +1,7 @@
 """Replays a model's work on a size that repeats as a CUDA graph. Launching it from Python takes longer than running it.
 
-A graph reads the weights where they lie, and folds them anew, so it follows any change of their values. Any other change
-of the model discards it.
+A graph reads the weights where they lie, and folds them anew, so it follows any change of their values. Any other
+change of the model discards it.
 """
 
 import threading
@@ -76,7 +76,10 @@ def run(model: PixIE, work: Work, images: Tensor, key: Hashable, size: int) -> T
     `key` is all else that `work` depends on, or None to call it directly. `size` is the memory that it needs.
     """
     with _locks.setdefault(images.device, threading.Lock()), torch.cuda.device(images.device):
-        own, key = _models.setdefault(model, Graphs()), key and (key, images.shape, images.stride(), images.dtype, images.device)
+        own, key = (
+            _models.setdefault(model, Graphs()),
+            key and (key, images.shape, images.stride(), images.dtype, images.device),
+        )
         if (graph := own.graphs.get(key)) is not None:
             graph.start(images)
             if own.follow(model):  # while the GPU works
@@ -109,7 +112,7 @@ def is_due(own: Graphs, key: Hashable) -> bool:
 
 
 def make_room(device: torch.device, most_bytes: float, most_graphs: int) -> bool:
-    """Discards the graphs that were used longest ago, until the rest are within the limits. Returns whether any went."""
+    """Discards the graphs used longest ago, until the rest are within the limits. Returns whether any went."""
     entries = [(graph, own, key) for own in list(_models.values()) for key, graph in own.graphs.items()]
     entries = sorted((x for x in entries if x[0].images.device == device), key=lambda x: -x[0].used)
     before = len(entries)

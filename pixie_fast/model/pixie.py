@@ -39,9 +39,11 @@ class PixIE(reference.PixIE):
         return image + fusion.residual(self, scales, maps)[:, :, : image.shape[2], : image.shape[3]]
 
     def prompts_and_stem(self, padded: Tensor, tokens: Tensor | None) -> tuple[list[Tensor | None], list[Tensor]]:
-        return self.prompts(padded, self.encoder(padded) if tokens is None and self.encoder else tokens), [
-            stream.stem(self.stem, padded)
-        ]
+        if tokens is None and self.encoder is not None:
+            tokens = self.encoder(padded)
+        prompts = self.prompts(padded, tokens)
+        del tokens
+        return prompts, [stream.stem(self.stem, padded)]
 
     def prompts(self, padded: Tensor, tokens: Tensor | None) -> list[Tensor | None]:
         found = None if tokens is None else prompts.from_tokens(self, padded, tokens)
