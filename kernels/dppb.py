@@ -62,12 +62,22 @@ def add_gated(
 
 @triton.jit
 def program_rows(
-    token_rows: tl.tensor, width: tl.tensor, steps: tl.tensor, TOKENS: tl.constexpr, PATCH: tl.constexpr
+    height: tl.tensor, width: tl.tensor, steps: tl.tensor, TOKENS: tl.constexpr, PATCH: tl.constexpr
 ) -> tl.tuple:
-    """This program's strip, its row within a patch, and its range of token rows, counted through the batch."""
-    strips = tl.cdiv(width, TOKENS)
-    first = tl.program_id(0) // strips // PATCH * steps
-    return tl.program_id(0) % strips, tl.program_id(0) // strips % PATCH, first, tl.minimum(first + steps, token_rows)
+    """This program's image, its strip, its row within a patch, and its range of token rows."""
+    strips, down = tl.cdiv(width, TOKENS), tl.cdiv(height, steps)
+    strip, line, part = (
+        tl.program_id(0) % strips,
+        tl.program_id(0) // strips % PATCH,
+        tl.program_id(0) // strips // PATCH,
+    )
+    return (
+        (part // down).to(tl.int64),
+        strip,
+        line,
+        part % down * steps,
+        tl.minimum(part % down * steps + steps, height),
+    )
 
 
 @triton.jit
@@ -87,7 +97,7 @@ def dppb_compress_kernel(
     knots: tl.tensor,
     compress: tl.tensor,  # [DIM, PATCH * PATCH * CHANNELS], or None to store the modulated map instead
     out: tl.tensor,  # partial sums [PATCH, tokens, DIM], or like x
-    token_rows: int,  # B * height
+    batch: int,
     height: int,
     width: int,
     steps: int,
@@ -104,7 +114,7 @@ def dppb_compress_kernel(
     """The product has few rows and columns and a long sum, so it is a batch of `PARTS` short ones: one a warp."""
     PARTS: tl.constexpr = 8
     RUN: tl.constexpr = PATCH * BLOCK_C // PARTS
-    index, line, first, end = program_rows(token_rows, width, steps, TOKENS, PATCH)
+    image, index, line, first, end = program_rows(height, width, steps, TOKENS, PATCH)
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
     if compress is not None:
@@ -113,14 +123,14 @@ def dppb_compress_kernel(
         pointers = compress + folded + lane[None, :, None] * (PATCH * PATCH * CHANNELS)
         weights = tl.load(pointers, mask=used & (lane < DIM)[None, :, None], other=0.0)
     for token_row in range(first, end):
-        at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
+        at, row = open_row(knots, strip, image, token_row * PATCH + line, PATCH)
         values = working(load_pixels(x, at, channel, CHANNELS), x.dtype.element_ty, PACKED)
         u = modulate(values, row, 0, CHANNELS, 6, PRECISION).to(knots.dtype.element_ty)
         if compress is None:
             store_pixels(u, out, at, channel, CHANNELS)
         else:
             part = tl.sum(dot(weights, tl.permute(tl.reshape(u, (TOKENS, PARTS, RUN)), (1, 2, 0)), None, PRECISION), 0)
-            tokens = ((line.to(tl.int64) * token_rows + token_row) * width, token, token < width)
+            tokens = (((line.to(tl.int64) * batch + image) * height + token_row) * width, token, token < width)
             store_pixels(tl.trans(part), out, tokens, lane, DIM)
 
 
@@ -137,7 +147,7 @@ def dppb_ffn_kernel(
     fc2_bias: tl.tensor,
     hidden: int,
     out: tl.tensor,
-    token_rows: int,
+    batch: int,
     height: int,
     width: int,
     steps: int,
@@ -157,7 +167,7 @@ def dppb_ffn_kernel(
 ) -> None:
     CHUNKS: tl.constexpr = 3 if update is None else 6
     SCALE: tl.constexpr = 0 if update is None else 1
-    index, line, first, end = program_rows(token_rows, width, steps, TOKENS, PATCH)
+    image, index, line, first, end = program_rows(height, width, steps, TOKENS, PATCH)
     strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
     layers = (fc1_weight, fc1_bias, fc2_weight, fc2_bias, hidden)
@@ -170,9 +180,9 @@ def dppb_ffn_kernel(
     # With no weight to keep, a program takes one row, and holds nothing in registers for the next.
     for step in range(end - first if RESIDENT or expand is not None else 1):
         token_row = first + step
-        at, row = open_row(knots, strip, token_row // height, token_row % height * PATCH + line, PATCH)
+        at, row = open_row(knots, strip, image, token_row * PATCH + line, PATCH)
         if expand is not None:
-            mixed = load_pixels(update, (tl.cast(token_row, tl.int64) * width, token, token < width), lane, DIM)
+            mixed = load_pixels(update, ((image * height + token_row) * width, token, token < width), lane, DIM)
             bias = tl.load(expand_bias + folded, mask=used, other=0.0).to(tl.float32)[:, None]
             attended = (dot(weights, tl.trans(mixed), None, PRECISION) + bias).to(mixed.dtype)
             attended = tl.reshape(tl.trans(attended), (TOKENS * PATCH, BLOCK_C))
@@ -209,9 +219,9 @@ def row_settings(name: str, x: Tensor, m: Tensor) -> dict[str, Any]:
 def launch_rows(kernel: Any, m: Tensor, config: dict[str, Any], *args: Any, keeps_weights: bool = True) -> None:
     """At least four rows share the weights that a program keeps."""
     batch, _, height, width = m.shape
-    rows, programs_a_row = batch * height, cdiv(width, config["TOKENS"]) * PATCH
-    steps = max(1, cdiv(rows, splits(cdiv(rows, 4), programs_a_row, config))) if keeps_weights else 1
-    launch(kernel, (programs_a_row * cdiv(rows, steps),), *args, rows, height, width, steps, **config)
+    across = batch * cdiv(width, config["TOKENS"]) * PATCH
+    steps = cdiv(height, splits(cdiv(height, 4), across, config)) if keeps_weights else 1
+    launch(kernel, (across * cdiv(height, steps),), *args, batch, height, width, steps, **config)
 
 
 def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ...]:

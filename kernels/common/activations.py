@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .packed import exp2, multiply_add, signs
+from .packed import exp2, multiply_add, parts
 
 # The coefficients of t, t^2, ... in `normal_tail`.
 COARSE_TAIL = tl.constexpr((-1.1414166819, -0.4871427963, -0.0280665723))
@@ -65,8 +65,9 @@ def activate(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.float32:
         return gelu(x, DTYPE)[0]
     else:
-        t, minus_t, positive = signs(x)
-        exponent = tl.full(x.shape, COARSE_TAIL[2], x.dtype)
-        for k in tl.static_range(1, -2, -1):
-            exponent = multiply_add(exponent, t, tl.full(x.shape, COARSE_TAIL[k] if k >= 0 else -1.0, x.dtype))
+        minus_t, positive = parts(x)
+        exponent = tl.full(x.shape, -COARSE_TAIL[2], x.dtype)
+        exponent = multiply_add(exponent, minus_t, tl.full(x.shape, COARSE_TAIL[1], x.dtype))
+        exponent = multiply_add(exponent, minus_t, tl.full(x.shape, -COARSE_TAIL[0], x.dtype))
+        exponent = multiply_add(exponent, minus_t, tl.full(x.shape, -1.0, x.dtype))
         return multiply_add(minus_t, exp2(exponent), positive)

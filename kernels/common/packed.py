@@ -90,14 +90,15 @@ def ones_where(mask: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def signs(x: tl.tensor) -> tl.tuple:
-    """`|x|`, `-|x|` and `max(x, 0)`. The first two become modifiers of the instructions that read them."""
-    if is_native("abs", x.dtype):
-        size = unary("abs", x)
-        return size, unary("neg", size), binary("max", x, tl.zeros_like(x))
+def parts(x: tl.tensor) -> tl.tuple:
+    """`-|x|` and `max(x, 0)`. In fp16 the first is free, as a modifier of the instructions that read it."""
+    if not is_native("max", x.dtype):
+        return (-tl.abs(widen(x))).to(x.dtype), tl.maximum(widen(x), 0.0).to(x.dtype)
+    elif x.dtype == tl.float16:
+        return unary("neg", unary("abs", x)), binary("max", x, tl.zeros_like(x))
     else:
-        wide = widen(x)
-        return tl.abs(wide).to(x.dtype), (-tl.abs(wide)).to(x.dtype), tl.maximum(wide, 0.0).to(x.dtype)
+        negative = tl.inline_asm_elementwise("or.b32 $0, $1, 0x80008000;", "=r,r", [x], x.dtype, True, 2)
+        return negative, binary("max", x, tl.zeros_like(x))
 
 
 @triton.jit

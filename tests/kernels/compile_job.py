@@ -7,13 +7,18 @@ from dataclasses import asdict
 import torch
 
 from bench import cases, compiler, traffic
+from pixie_fast import reference
 from pixie_fast.tuning.parity import MODES
+
+
+def encoder(batch, height, width):
+    return cases.Case(reference.Encoder(pretrained=False), {"image": torch.rand(batch, 3, height, width)})
 
 
 def launches(target, mode, name, size, options):
     with torch.device("cpu" if MODES[mode].autocast else "meta"):
-        case = cases.CASES[name](*size, **options)
-    return traffic.trace(case, MODES[mode], target=target).kernels
+        case = (cases.CASES | {"encoder": encoder})[name](*size, **options)
+    return traffic.trace(case, MODES[mode], target=target, backward=name != "encoder").kernels
 
 
 def main(target, jobs):

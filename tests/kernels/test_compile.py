@@ -16,6 +16,8 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 SIZE = (2, 64, 128)
 OPS = [(build.__name__, SIZE, {}) for build in cases.OPS]
 WIDE_DPPB = ("dppb", SIZE, {"channels": 64})
+WIDE_BLOCK = ("denoising_block", SIZE, {"channels": 160, "heads": 5})  # past the planar route
+ENCODER = ("encoder", (1, 32, 32), {})
 MODEL = [*OPS, ("model", SIZE, {})]
 OTHERS = [
     ("model", SIZE, {"width": 64, "attn_dim": 64}),
@@ -27,8 +29,9 @@ OTHERS = [
     ("denoising_block", SIZE, {"channels": 384, "heads": 8}),
 ]
 # These only touch weights or partial sums.
-SMALL_KERNELS = ("add_partials", "dconv_fold", "mdta_softmax")
+SMALL_KERNELS = ("add_partials", "mdta_mix", "mdta_softmax")
 NO_DOTS = (*SMALL_KERNELS, "rms_norm", "gated_residual", "bias_gelu", "field_knots_kernel", "field_tokens")
+NO_DOTS += ("layer_norm", "rotary")
 
 
 def compile_all(target, jobs):
@@ -56,9 +59,9 @@ def all_kernels():
     }
 
 
-@pytest.mark.parametrize("target", slow_for(SHARED_LIMITS, "sm_80", "sm_86", "sm_120", "gfx942"))
+@pytest.mark.parametrize("target", slow_for(SHARED_LIMITS, "sm_80", "sm_86", "sm_120", "gfx942", "gfx1201"))
 def test_every_kernel_in_bf16(target):
-    found = compile_all(target, [("bf16", *job) for job in (*OPS, WIDE_DPPB)])
+    found = compile_all(target, [("bf16", *job) for job in (*OPS, WIDE_DPPB, WIDE_BLOCK, ENCODER)])
     assert_fits(found, target, "bf16")
     assert {x["kernel"] for x in found} == all_kernels()
 

@@ -99,7 +99,7 @@ def test_odd_gdfn(launches, batch, height, width, channels, expansion):
 
 @pytest.mark.slow
 @given(batches, st.integers(1, 2), st.integers(2, 5), st.integers(3, 20), st.booleans())
-@example(batch=2, rows=3, columns=9, channels=5, attention=True)  # two strips, and programs that span two images
+@example(batch=2, rows=3, columns=9, channels=5, attention=True)  # two strips, and programs that take several rows
 def test_odd_dppb(launches, long_loops, batch, rows, columns, channels, attention):
     run(cases.dppb(batch, 16 * rows, 16 * columns, channels, attention=attention))
 
