@@ -66,6 +66,7 @@ RULES: dict[str, list[Rules]] = {
             "16": {"TOKENS": (8, 8, 8, 4), "num_warps": 8},
             "32": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4)},
             "nvidia 16": {"maxnreg": 128},
+            "hopper 16": {"TOKENS": 8, "slice_bytes": 65536, "maxnreg": (128, 128, 128, 0)},
             "cdna": {"num_warps": 4},
         },
     ],
