@@ -53,6 +53,7 @@ def gpu(monkeypatch):
     torch.use_deterministic_algorithms(False)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: gpu)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: gpu.current)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: gpu.current)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: exchange(getattr(device, "index", device)))
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
@@ -97,6 +98,14 @@ def test_every_launch_selects_the_tensors_device(op, gpu, launches):
         grads = out.grad_fn.apply(torch.empty_like(out), *[None] * extras)
     assert 0 < forward < len(launches) and set(launches) == {GPU.index} and gpu.current == 0
     assert {x.device for x in (out, *grads) if x is not None} == {GPU}
+
+
+def test_a_launch_on_the_current_device_switches_nothing(gpu, launches, monkeypatch):
+    gpu.current = GPU.index
+    module, inputs = build("bias_gelu", 1, *SMALL["bias_gelu"])
+    monkeypatch.delattr(torch.cuda, "device_of")
+    module(*inputs)
+    assert launches == [GPU.index]
 
 
 @pytest.mark.parametrize("kind", slow_for(GPUS, *GPUS[1:]))

@@ -72,20 +72,24 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, programs: int = 0, **
 
     `programs`, of the settings, has already shaped the grid.
     """
+    if 0 in grid:
+        return
     if options.get("maxnreg") == 0:
         del options["maxnreg"]
-    if 0 not in grid:
+    if args[0].is_cuda and args[0].get_device() != torch.accelerator.current_device_index():
         with torch.cuda.device_of(args[0]):
-            if _rehearsals:
-                kernel.warmup(*args, grid=grid, **options)
-            else:
-                kernel[grid](*args, **options)
+            launch(kernel, grid, *args, **options)
+    elif _rehearsals:
+        kernel.warmup(*args, grid=grid, **options)
+    else:
+        kernel[grid](*args, **options)
 
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+@functools.cache
 def block(size: int, largest: int = 1 << 20, smallest: int = 16) -> int:
     """The power of two that holds `size`, within bounds. A dot needs at least 16."""
     return max(smallest, min(largest, 1 << (size - 1).bit_length()))
@@ -103,7 +107,7 @@ def precision(x: Tensor) -> str:
 
 
 def dense(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(x.contiguous() for x in tensors)
+    return tuple(map(Tensor.contiguous, tensors))
 
 
 def new_sums(like: Tensor, *shape: int) -> Tensor:

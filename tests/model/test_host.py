@@ -45,6 +45,5 @@ def test_calls_above_the_launchers(calls):
     assert 500 <= calls["above them"] <= 1500 and calls["launchers"] >= 200
 
 
-@pytest.mark.xfail(reason="the launchers alone make over 3,000", raises=AssertionError, strict=True)
 def test_calls_in_all(calls):
     assert calls.total() <= 3500, calls
