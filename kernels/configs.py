@@ -63,6 +63,7 @@ RULES: dict[str, list[Rules]] = {
     "dppb_compress": [
         SWEEP,
         {
+            "": {"EYE": 0},
             "16": {"TOKENS": (8, 8, 8, 4), "num_warps": 8},
             "32": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4)},
             "nvidia 16": {"maxnreg": 128},

@@ -21,7 +21,7 @@ from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights
 from .common.activations import rms_normalise
 from .common.launch import block, cdiv, kernel, launch, new_sums, precision, settings, splits
 from .common.packed import add, multiply, multiply_add, narrow, working
-from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, widen
+from .common.tiles import by_columns, dot, load_pixels, load_tile, load_vector, store_pixels, widen
 from .ffn import add_block, ffn_arguments, load_block
 from .field import field, open_row, open_strip, strip_settings, tabulate
 from .scc import Compaction
@@ -91,6 +91,17 @@ def folded_index(
         return (line * PATCH + index // BLOCK_C) * CHANNELS + index % BLOCK_C, index % BLOCK_C < CHANNELS
 
 
+@triton.jit
+def sum_batch(x: tl.tensor) -> tl.tensor:
+    """`x.sum(0).T`. Halving gathers each sum in one thread, where `tl.sum` meets bank conflicts between warps."""
+    flat = tl.reshape(tl.permute(x, (2, 1, 0)), (x.shape[2] * x.shape[1], x.shape[0]))
+    parts = by_columns(flat, 1)
+    total = parts[0]
+    for k in tl.static_range(1, len(parts)):
+        total += parts[k]
+    return tl.reshape(total, (x.shape[2], x.shape[1]))
+
+
 @kernel
 def dppb_compress_kernel(
     x: tl.tensor,  # [B, height * PATCH, width * PATCH, CHANNELS]
@@ -108,30 +119,42 @@ def dppb_compress_kernel(
     TERMS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    WARPS: tl.constexpr,
+    EYE: tl.constexpr,
     PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The product has few rows and columns and a long sum, so it is a batch of `PARTS` short ones: one a warp."""
-    PARTS: tl.constexpr = 8
-    RUN: tl.constexpr = PATCH * BLOCK_C // PARTS
+    """The product has few rows and columns and a long sum, so it is a batch of `PARTS` short ones: one a warp.
+
+    A warp's 16 pixels are a few places in every patch of the strip. So its part of the sum is in its own registers.
+    """
+    PARTS: tl.constexpr = min(WARPS, TOKENS)
+    RUN: tl.constexpr = PATCH // TOKENS * BLOCK_C
+    ROUNDS: tl.constexpr = TOKENS // PARTS
     image, index, line, first, end = program_rows(height, width, steps, TOKENS, PATCH)
-    strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH)
+    strip = open_strip(index, height, width, knots.dtype.element_ty, TOKENS, TERMS, PATCH, compress is not None)
     channel, lane, token = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D), index * TOKENS + tl.arange(0, TOKENS)
     if compress is not None:
-        within = tl.arange(0, PARTS)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
+        term = tl.arange(0, ROUNDS * RUN)[None, None, :]
+        within = (term // RUN * PARTS + tl.arange(0, PARTS)[:, None, None]) * RUN + term % RUN
         folded, used = folded_index(line, within, CHANNELS, BLOCK_C, PATCH)
         pointers = compress + folded + lane[None, :, None] * (PATCH * PATCH * CHANNELS)
         weights = tl.load(pointers, mask=used & (lane < DIM)[None, :, None], other=0.0)
+    eye = (channel[:, None] == channel[None, :]).to(x.dtype.element_ty)
     for token_row in range(first, end):
         at, row = open_row(knots, strip, image, token_row * PATCH + line, PATCH)
-        values = working(load_pixels(x, at, channel, CHANNELS), x.dtype.element_ty, PACKED)
+        values = load_pixels(x, at, channel, CHANNELS)
+        if EYE:
+            values = narrow(tl.dot(values, eye), values)
+        values = working(values, x.dtype.element_ty, PACKED)
         u = modulate(values, row, 0, CHANNELS, 6, PRECISION).to(knots.dtype.element_ty)
         if compress is None:
             store_pixels(u, out, at, channel, CHANNELS)
         else:
-            part = tl.sum(dot(weights, tl.permute(tl.reshape(u, (TOKENS, PARTS, RUN)), (1, 2, 0)), None, PRECISION), 0)
+            u = tl.permute(tl.reshape(u, (ROUNDS, PARTS, PATCH // TOKENS, TOKENS, BLOCK_C)), (1, 0, 2, 4, 3))
+            part = sum_batch(dot(weights, tl.reshape(u, (PARTS, ROUNDS * RUN, TOKENS)), None, PRECISION))
             tokens = (((line.to(tl.int64) * batch + image) * height + token_row) * width, token, token < width)
-            store_pixels(tl.trans(part), out, tokens, lane, DIM)
+            store_pixels(part, out, tokens, lane, DIM)
 
 
 @kernel
@@ -217,10 +240,10 @@ def row_settings(name: str, x: Tensor, m: Tensor) -> dict[str, Any]:
 
 
 def launch_rows(kernel: Any, m: Tensor, config: dict[str, Any], *args: Any, keeps_weights: bool = True) -> None:
-    """At least four rows share the weights that a program keeps."""
+    """A program's rows share the weights that it keeps."""
     batch, _, height, width = m.shape
     across = batch * cdiv(width, config["TOKENS"]) * PATCH
-    steps = cdiv(height, splits(cdiv(height, 4), across, config)) if keeps_weights else 1
+    steps = cdiv(height, splits(height, across, config)) if keeps_weights else 1
     launch(kernel, (across * cdiv(height, steps),), *args, batch, height, width, steps, **config)
 
 
@@ -238,9 +261,8 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
         scc = Compaction(x.shape, weights.attention, PATCH)
         early, knots = knots.tensor_split([2 * x.shape[1]], dim=-1)
         found = new_sums(x, PATCH, scc.tokens, dim) if compresses else new_map(m, *x.shape)
-        launch_rows(
-            dppb_compress_kernel, m, first, x, early, scc.weights.compress_weight if compresses else None, found
-        )
+        compress = scc.weights.compress_weight if compresses else None
+        launch_rows(dppb_compress_kernel, m, first | {"WARPS": first["num_warps"]}, x, early, compress, found)
         saved = scc.mix(found if compresses else scc.compress(found))
         del found
         update = (saved[1], *scc.weights[6:]) if expands else (scc.expand(saved[1]), None, None)

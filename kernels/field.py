@@ -70,24 +70,29 @@ def open_strip(
     TOKENS: tl.constexpr,
     TERMS: tl.constexpr,
     PATCH: tl.constexpr,
+    BY_PLACE: tl.constexpr = False,
 ) -> tl.tuple:
-    """What all rows of a strip share. The basis holds multiples of 1 / (2 PATCH), so it is exact in bf16."""
+    """What all rows of a strip share. The basis holds multiples of 1 / (2 PATCH), so it is exact in bf16.
+
+    A row's pixels go from left to right, or `BY_PLACE` in their patch and then by patch.
+    """
     tap, token = strip_terms(index * TOKENS, TOKENS, TERMS)
-    left = index * (TOKENS * PATCH)
-    column = left + tl.arange(0, TOKENS * PATCH)
-    basis = tl.where(tap[None, :] < 3, hat(column[:, None] + tap[None, :] - 1, token[None, :], width, PATCH), 0.0)
-    return basis.to(DTYPE), left, tap * width + token, (tap < 3) & (token >= 0) & (token < width), height, width
+    left, column = index * (TOKENS * PATCH), tl.arange(0, TOKENS * PATCH)
+    if BY_PLACE:
+        column = column % TOKENS * PATCH + column // TOKENS
+    basis = hat(left + column[:, None] + tap[None, :] - 1, token[None, :], width, PATCH)
+    basis, used = tl.where(tap[None, :] < 3, basis, 0.0).to(DTYPE), (tap < 3) & (token >= 0) & (token < width)
+    return basis, left, tap * width + token, used, height, width, column
 
 
 @triton.jit
 def open_row(knots: tl.tensor, strip: tl.tuple, image: tl.tensor, y: tl.tensor, PATCH: tl.constexpr) -> tl.tuple:
     """One pixel row of a strip: its pixels in a map, and what `field` needs."""
-    basis, left, term, used, height, width = strip
+    basis, left, term, used, height, width, column = strip
     band, knot, offset = between_knots(y, height, PATCH)
     image = tl.cast(image, tl.int64)
     value = ((image * (height + 1) + band) * 4 + knot) * (3 * width)
     slope = value + tl.where(knot == 1, 3 * width, 0)
-    column = tl.arange(0, basis.shape[0])
     at = ((image * height * PATCH + y) * width * PATCH + left, column, column < width * PATCH - left)
     return at, (knots, basis, (value, term, used), (slope, term, used), offset)
 

@@ -167,10 +167,10 @@ def covers(x: Tensor, weights: MDTAWeights) -> bool:
 
 
 def strips(x: Tensor, config: dict[str, Any], programs_each: int = 1) -> tuple[int, tuple[int, int, int]]:
-    """The strips in an image, and the kernels' sizes. Starting one costs two rows, so it has at least eight."""
+    """The strips in an image, and the kernels' sizes. Starting one costs two rows, so it has at least four."""
     batch, _, height, width = x.shape
     across = cdiv(width, config["CELL_W"] * config["LANES"])
-    steps = cdiv(height, splits(height // 8, batch * across * programs_each, config))
+    steps = cdiv(height, splits(height // 4, batch * across * programs_each, config))
     return across * cdiv(height, steps), (height, width, steps)
 
 

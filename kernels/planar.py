@@ -17,7 +17,7 @@ from .common.activations import centre, rms_normalise
 from .common.launch import settings
 from .common.packed import add, multiply, multiply_add, narrow, ones_where, working
 from .common.places import pixels
-from .common.tiles import dot, halves, load_pixels, load_tile, load_vector, side_by_side, store_pixels, widen
+from .common.tiles import by_columns, dot, load_pixels, load_tile, load_vector, side_by_side, store_pixels, widen
 from .dconv import EPS, Norm
 from .layer_norm import layer_norm
 
@@ -85,21 +85,8 @@ def load_filters(
 
 
 @triton.jit
-def by_position(tile: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """A tile's columns, `LANES` at a time. Like `abreast`, it only renames registers."""
-    parts = (tile,)
-    for _ in tl.static_range(3):
-        if parts[0].shape[1] > LANES:
-            finer: tl.tuple = ()
-            for k in tl.static_range(len(parts)):
-                finer += halves(parts[k])
-            parts = finer
-    return parts
-
-
-@triton.jit
 def abreast(parts: tl.tuple) -> tl.tensor:
-    """It pairs the values of a thread anew, so packed arithmetic should come before it."""
+    """The inverse of `by_columns`. It pairs the values of a thread anew, so packed arithmetic should come before it."""
     for _ in tl.static_range(4):
         if len(parts) > 1:
             coarser: tl.tuple = ()
@@ -126,7 +113,7 @@ def convolve(
     They are in the dtype of the taps. A sum's first tap replaces it.
     """
     weights, taps = filters
-    hidden = by_position(narrow(dot(weights, normed, None, "ieee"), taps[0]), LANES)
+    hidden = by_columns(narrow(dot(weights, normed, None, "ieee"), taps[0]), LANES)
     for k in tl.static_range(len(hidden)):
         updated: tl.tuple = ()
         for target in tl.static_range(len(sums)):

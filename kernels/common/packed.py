@@ -1,6 +1,6 @@
 """`@triton.jit` arithmetic in the dtype of its tiles: fp32, or on NVIDIA GPUs two 16-bit values to an instruction.
 
-Packed values take half the instructions and half the registers, and are rounded where eager PyTorch rounds them too.
+Packed values take half the instructions and half the registers, but every step rounds, not only the last.
 Triton's own 16-bit operators unpack and repack every value, so these are PTX. Where an instruction does not exist, and
 in the interpreter, the same result comes from fp32.
 """

@@ -99,3 +99,16 @@ def side_by_side(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def halves(tile: tl.tensor) -> tl.tuple:
     """The inverse of `side_by_side`."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def by_columns(tile: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    """A tile in at most eight parts of `COLUMNS` each. If a thread holds some of each, it only renames registers."""
+    parts = (tile,)
+    for _ in tl.static_range(3):
+        if parts[0].shape[1] > COLUMNS:
+            finer: tl.tuple = ()
+            for k in tl.static_range(len(parts)):
+                finer += halves(parts[k])
+            parts = finer
+    return parts

@@ -56,13 +56,21 @@ def joined(head: Callable[..., Tensor], tiles: list[Tile], maps: list[Tensor], w
     """`head` on the three maps at full resolution, side by side. The first two weights are those of `up`."""
 
     def step(tile: Tile, fine: Tensor, middle: Tensor, coarse: Tensor, *weights: Tensor) -> Tensor:
-        x = torch.cat(
-            [shuffled(fine, 1), shuffled(tile.conv(middle, weights[0]), 2), shuffled(tile.conv(coarse, weights[1]), 4)],
-            -1,
-        )
+        parts = [fine, tile.conv(middle, weights[0]), tile.conv(coarse, weights[1])]
+        x = concatenated([shuffled(part, 2**s) for s, part in enumerate(parts)])
+        del parts
         return head(tile, tile.trim(as_map(x.flatten(4, 6).flatten(1, 3)), CELL - 2), *weights[2:])
 
     return sweep(step, tiles, list(zip(maps, (Cut(4, 4), Cut(2, 3), Cut(1, 2)), strict=True)), weights, Cut(CELL))
+
+
+def concatenated(parts: list[Tensor]) -> Tensor:
+    """Along the last axis. A GPU copies strided tensors by the element, so it gets elements of 16 bytes."""
+    x = parts[0]
+    whole = all(part.dtype == x.dtype and part.stride(-1) == 1 and not part.requires_grad for part in parts)
+    if x.is_cuda and whole and x.shape[-1] * x.element_size() % 16 == 0:
+        return torch.cat([part.view(torch.complex128) for part in parts], -1).view(x.dtype)
+    return torch.cat(parts, -1)
 
 
 def shuffled(x: Tensor, factor: int) -> Tensor:

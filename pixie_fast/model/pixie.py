@@ -3,12 +3,15 @@
 import copy
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self, TypeVar, overload
 
 from torch import Tensor, nn
 
 from .. import reference
+from ..core.graphs import can_branch, in_branches
 from ..core.private import children
+from ..ops.routing import Route, route
 from ..reference.model import SCALES, pad
 from . import checkpoint, fusion, plain, prompts, stream
 from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
@@ -30,20 +33,34 @@ class PixIE(reference.PixIE):
         if (scales := self.plain_scales()) is None:
             return super().forward(image, tokens)
         self.check(image, tokens)
-        prompts, maps = self.prompts_and_stem(pad(image), tokens)
-        stream.denoise_(maps, scales)
-        for s, scale in enumerate(scales):
-            maps[s] = scale.embed(maps[s])
-            for block in scale.blocks:
-                maps[s] = block(maps[s], prompts[s])
+        if route("PixIE", image) is Route.KERNELS and can_branch(image):
+            maps = self.refined_in_branches(scales, pad(image), tokens)
+        else:
+            maps = self.refined(scales, [pad(image)], tokens)
         return image + fusion.residual(self, scales, maps)[:, :, : image.shape[2], : image.shape[3]]
 
-    def prompts_and_stem(self, padded: Tensor, tokens: Tensor | None) -> tuple[list[Tensor | None], list[Tensor]]:
-        if tokens is None and self.encoder is not None:
-            tokens = self.encoder(padded)
-        prompts = self.prompts(padded, tokens)
-        del tokens
-        return prompts, [stream.stem(self.stem, padded)]
+    def refined(self, scales: Sequence[Any], maps: list[Tensor], tokens: Tensor | None) -> list[Tensor]:
+        """Each scale's map after its pixel blocks, from a list with the padded image."""
+        prompts = self.encoded(maps[0], tokens)
+        self.denoise_(scales, maps)
+        for s, scale in enumerate(scales):
+            refine_(scale, maps, prompts, s)
+        return maps
+
+    def refined_in_branches(self, scales: Sequence[Any], padded: Tensor, tokens: Tensor | None) -> list[Tensor]:
+        """The denoiser needs no prompt, and after it no scale needs another."""
+        maps = [padded]
+        steps: list[Any] = [partial(self.denoise_, scales, maps), partial(self.encoded, padded, tokens)]
+        prompts = in_branches(steps, [padded, tokens])[1]
+        in_branches([partial(refine_, scale, maps, prompts, s) for s, scale in enumerate(scales)], [*maps, *prompts])
+        return maps
+
+    def encoded(self, padded: Tensor, tokens: Tensor | None) -> list[Tensor | None]:
+        return self.prompts(padded, self.encoder(padded) if tokens is None and self.encoder is not None else tokens)
+
+    def denoise_(self, scales: Sequence[Any], maps: list[Tensor]) -> None:
+        maps[0] = stream.stem(self.stem, maps[0])
+        stream.denoise_(maps, scales)
 
     def prompts(self, padded: Tensor, tokens: Tensor | None) -> list[Tensor | None]:
         found = None if tokens is None else prompts.from_tokens(self, padded, tokens)
@@ -78,6 +95,13 @@ class PixIE(reference.PixIE):
             cause = str(error).splitlines()[1].strip()[:300]
             raise ValueError(f"The weights in {source} do not fit the model's arguments: {cause}") from error
         return model.eval()
+
+
+def refine_(scale: Any, maps: list[Tensor], prompts: list[Tensor | None], s: int) -> None:
+    """Only the list holds the map, so each step frees its input."""
+    maps[s] = scale.embed(maps[s])
+    for block in scale.blocks:
+        maps[s] = block(maps[s], prompts[s])
 
 
 FAST: dict[Any, Any] = {
