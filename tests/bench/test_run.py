@@ -38,25 +38,21 @@ def test_a_filtered_run_writes_its_table_json_and_plot(tmp_path):
 
 
 def test_the_cost_of_kernels_with_one_loop_and_with_nested_loops():
-    """GDFN at C = 32. Planar, it runs three blocks of 32 + 32 hidden channels on cells of 4 x 4 pixels and their halos.
+    """GDFN at C = 32 runs three blocks of 32 + 32 hidden channels on cells of 4 x 4 pixels with their halos.
 
-    Otherwise it runs six blocks of 16 + 16 on nine taps and the bias. Both project each block.
+    It projects each block. Backward loops over tiles, and in each over the 192 padded hidden channels.
     """
     script = """
 import json, torch
 from bench import cases, counts, traffic
-from pixie_fast.kernels import planar
 from pixie_fast.tuning.parity import MODES
 with torch.device("meta"):
     case = cases.layer_norm_gdfn(*counts.SIZE)
-launches = traffic.trace(case, MODES["bf16"], backward=False).forward
-planar.covers = lambda x, pointwise: False
-launches += traffic.trace(case, MODES["bf16"], backward=False).forward
+launches = [x for x in traffic.trace(case, MODES["bf16"]).kernels if "planar" in x.name or "pointwise_bwd" in x.name]
 print(json.dumps({row["kernel"]: row["tensor_multiply_adds"] for row in counts.kernel_rows(launches)}))
 """
-    multiply_adds, centring = json.loads(python("-c", script)), 3 * 32 * 32
-    assert multiply_adds["gdfn_planar"] == pytest.approx(3 * (64 * 32 * 6**2 / 4**2 + 32 * 32), rel=0.02)
-    assert multiply_adds["gdfn_fwd"] == pytest.approx(6 * (32 * (9 * 32 + 16) + 16 * 32) + centring, rel=0.02)
+    want = {"gdfn_planar": 3 * (64 * 32 * 6**2 / 4**2 + 32 * 32), "dconv_pointwise_bwd": 192 * 32}
+    assert json.loads(python("-c", script)) == pytest.approx(want, rel=0.02)
 
 
 def test_the_commands_are_timed_by_name():
