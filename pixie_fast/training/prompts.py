@@ -36,9 +36,8 @@ class Prompts:
         return torch.stack(tokens)
 
     def encode(self, padded: Tensor) -> Tensor:
-        tokens = self.model.encode(padded)
-        assert tokens is not None
-        return tokens
+        assert self.model.encoder is not None
+        return self.model.encoder(padded)
 
     def shuffled(self, tokens: Tensor, number: int) -> Tensor:
         """The tokens of an even surface differ from each other, and a model that trusts each one paints blotches."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import pixie_fast
 from pixie_fast.data import pairs
 from pixie_fast.reference.model import pad
 from pixie_fast.training import prompts, samples
@@ -16,14 +17,17 @@ from .conftest import write
 
 
 class CentrePixels:
-    """A model whose token is the colour at the centre of its patch."""
+    """An encoder whose token is the colour at the centre of its patch."""
 
     def __init__(self, patch=16):
-        self.encoder, self.seen = SimpleNamespace(grid=lambda height, width: (height // patch, width // patch)), []
+        self.patch, self.seen = patch, []
 
-    def encode(self, padded):
+    def grid(self, height, width):
+        return height // self.patch, width // self.patch
+
+    def __call__(self, padded):
         self.seen += [x.shape[1:] for x in padded]
-        return F.interpolate(padded, self.encoder.grid(*padded.shape[2:]), mode="nearest-exact")
+        return F.interpolate(padded, self.grid(*padded.shape[2:]), mode="nearest-exact")
 
 
 @pytest.fixture
@@ -36,24 +40,24 @@ def mosaics(tmp_path):
     return pairs.find(tmp_path, "train")
 
 
-def prompted(found, numbers, model=None, crop=64, **options):
+def prompted(found, numbers, encoder=None, crop=64, **options):
     data = samples.Samples(found, Recipe(crop=crop, **options))
     low = torch.stack([data[number][0] for number in numbers])
-    return prompts.Prompts(model or CentrePixels(), data)(low, numbers), low
+    return prompts.Prompts(SimpleNamespace(encoder=encoder or CentrePixels()), data)(low, numbers), low
 
 
 @pytest.mark.parametrize(("crop", "whole_scenes", "patch"), [(64, 0, 16), (100, 0, 16), (64, 1, 16), (128, 0.5, 32)])
 def test_the_whole_pictures_tokens_are_cropped_and_turned_with_its_pixels(mosaics, crop, whole_scenes, patch):
     tokens, low = prompted(mosaics, range(24), CentrePixels(patch), crop, whole_prompts=1, whole_scenes=whole_scenes)
-    torch.testing.assert_close(tokens, CentrePixels(patch).encode(pad(low)), atol=5e-4, rtol=0)
+    torch.testing.assert_close(tokens, CentrePixels(patch)(pad(low)), atol=5e-4, rtol=0)
 
 
 def test_a_whole_picture_is_encoded_once_and_the_limit_on_keeping_it_changes_nothing(mosaics, monkeypatch):
-    kept, _ = prompted(mosaics, range(20), model := CentrePixels(), whole_prompts=0.5)
-    assert model.seen.count((192, 256)) == 2 and 5 < model.seen.count((64, 64)) < 15
+    kept, _ = prompted(mosaics, range(20), encoder := CentrePixels(), whole_prompts=0.5)
+    assert encoder.seen.count((192, 256)) == 2 and 5 < encoder.seen.count((64, 64)) < 15
     monkeypatch.setattr(prompts, "KEPT_BYTES", 0)
-    again, _ = prompted(mosaics, range(20), model := CentrePixels(), whole_prompts=0.5)
-    assert torch.equal(again, kept) and len(model.seen) == 20
+    again, _ = prompted(mosaics, range(20), encoder := CentrePixels(), whole_prompts=0.5)
+    assert torch.equal(again, kept) and len(encoder.seen) == 20
 
 
 def test_shuffling_moves_whole_tokens_in_that_share_of_samples(mosaics):
@@ -70,3 +74,9 @@ def test_a_shuffled_whole_prompt_has_tokens_from_outside_the_crop(mosaics):
 def test_a_prompt_follows_its_samples_number_in_any_batch(mosaics):
     both, odd = (prompted(mosaics, n, whole_prompts=0.5, shuffle_prompts=0.5)[0] for n in (range(20), range(1, 20, 2)))
     assert torch.equal(odd, both[1::2])
+
+
+def test_a_real_model_gets_its_own_encoders_tokens(mosaics, random_encoders):
+    model, data = pixie_fast.PixIE(width=8), samples.Samples(mosaics, Recipe(crop=64, whole_prompts=0))
+    low = data[0][0][None]
+    assert torch.equal(prompts.Prompts(model, data)(low, [0]), model.encoder(low))
