@@ -14,7 +14,7 @@ OPAQUE = ["modulation_field", "layer_norm_mdta", "layer_norm_gdfn", "denoising_b
 
 
 def compiled(case, compiler):
-    class Compiled(cases.Case):
+    class Compiled(type(case)):
         def fast(self):
             module = super().fast()
             module.compile(fullgraph=True, backend=compiler)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import pixie_fast
+from pixie_fast import reference
 from pixie_fast.portable import encoder
 from pixie_fast.reference.encoder import DINOV2, DINOV3
 
@@ -24,20 +25,19 @@ def products(monkeypatch):
 
 @pytest.mark.parametrize("name", [DINOV2, DINOV3])
 def test_the_tokens_are_the_references(name, products, random_encoders):
-    model, image = pixie_fast.PixIE(width=8, encoder=name), torch.rand(2, 3, 64, 128)
+    model, image = reference.PixIE(width=8, encoder=name), torch.rand(2, 3, 64, 128)
     for key, x in model.encoder.vit.named_parameters():  # or the blocks would add next to nothing
         if "gamma" in key or key.endswith("bias"):
             x.uniform_(-1, 1)
         elif "qkv.weight" in key:
             x *= 4
-    tokens = []
-    model.encoder.register_forward_hook(lambda module, inputs, output: tokens.append(output))
+    tokens, fused = [], pixie_fast.fuse(model)
     for bf16 in (False, True):
         with torch.autocast("cpu", enabled=bf16):
-            model.encode(image)
+            tokens.append(fused.encoder(image))
             assert set(products) >= ({64} if bf16 else {64, 384, 1536})
             products.clear()
-            model.encoder(image)
+            tokens.append(model.encoder(image))
             assert not products
     fast, want, fast_bf16, eager_bf16 = tokens
     assert (fast - want).norm() <= 1e-5 * want.norm()
