@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import platform
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,10 +20,11 @@ from pixie_fast.tuning.parity import MODES, check
 
 from . import memory
 from .cases import CASES, Case
-from .plan import COMPILED, OURS, Workload
+from .plan import COMMANDS, COMPILED, OURS, Workload
 
 PARITY_SIZE = (2, 64, 128)  # the float64 reference does not fit at the timed sizes
 LAYOUTS = {"nchw": torch.contiguous_format, "channels-last": torch.channels_last}
+STEP_MODES = {"fp32": "fp32", "tf32": "tf32", "bf16": "autocast-bf16", "autocast-bf16": "autocast-bf16"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def build(name: str, size: tuple[int, ...], settings: Settings, **options: Any) 
 
 
 def built_as(workload: Workload) -> str:
-    return "model_with_encoder" if workload.case == "enhance" else workload.case
+    return "model_with_encoder" if workload.case in COMMANDS else workload.case
 
 
 def tune_settings(device: torch.device, seconds: float) -> dict[str, Any]:
@@ -96,6 +98,10 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
     torch.backends.cudnn.benchmark = True
     torch.set_num_threads(settings.threads or torch.get_num_threads())
     torch.compiler.reset()
+    if workload.case == "step":  # `train` keeps its weights in fp32
+        if settings.mode not in STEP_MODES:
+            return {"status": f"train does not run in {settings.mode}"}
+        settings = replace(settings, mode=STEP_MODES[settings.mode])
     try:
         checked = {"parity_error_over_bound": parity(built_as(workload), settings)} if variant == OURS else {}
     except AssertionError as error:
@@ -124,10 +130,9 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
     if variant != OURS and getattr(module, "encoder", None) is not None:
         keep_rotary_table(module.encoder, inputs[0])
-    if variant in COMPILED or (variant == OURS and settings.compiled):
-        tuning = "max-autotune-no-cudagraphs" if variant == "max-autotune" else "default"
-        module = torch.compile(module, mode=tuning, dynamic=False)
-
+    if workload.case == "step":
+        return time_step(module, inputs[0], variant, settings)
+    module = prepared(module, variant, settings)
     if workload.case == "enhance":
         return times(enhancing(module, inputs[0], variant == OURS, settings), settings)
 
@@ -147,6 +152,23 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     operands = sum(x.nbytes for x in (*inputs, *case.reference.parameters()))
     needed = operands + grad.nbytes + workload.backward * (operands + grad.nbytes + sum(x.nbytes for x in leaves))
     return {**measured, "gb_per_s": needed / measured["p50_ms"] / 1e6, "peak_mb": peak / 1e6}
+
+
+def prepared(module: Any, variant: str, settings: Settings) -> Any:
+    if variant in COMPILED or (variant == OURS and settings.compiled):
+        tuning = "max-autotune-no-cudagraphs" if variant == "max-autotune" else "default"
+        return torch.compile(module, mode=tuning, dynamic=False)
+    return module
+
+
+def time_step(model: Any, image: torch.Tensor, variant: str, settings: Settings) -> dict[str, float]:
+    from . import step  # which imports all that training needs
+
+    bf16 = MODES[settings.mode].autocast is not None
+    with step.repeatable() if variant == OURS else nullcontext():
+        training = step.Training(model, lambda module: prepared(module, variant, settings), image, bf16)
+        measured = times(training.call(settings.graphs), settings)
+        return {**measured, "peak_mb": memory.peak_bytes(training.call(graphs=False), settings.device) / 1e6}
 
 
 def times(call: timing.Call, settings: Settings) -> dict[str, float]:

@@ -8,7 +8,9 @@ OURS = "pixie_fast"
 EAGER = ("eager", "eager-channels-last")
 COMPILED = ("compile", "compile-nchw", "max-autotune")
 VARIANTS = (OURS, *EAGER, *COMPILED)
-NAMES = (*CASES, "enhance")  # which is `model_with_encoder` between two arrays on the host
+# `model_with_encoder` between two arrays on the host, and in a training step. Each has one pass: is it backward?
+COMMANDS = {"enhance": False, "step": True}
+NAMES = (*CASES, *COMMANDS)
 Size = tuple[int, int, int]  # batch, height, width
 
 
@@ -22,10 +24,15 @@ class Workload:
         return f"{self.case} {'x'.join(map(str, self.size))} {'forward+backward' if self.backward else 'forward'}"
 
 
+def is_whole(case: str) -> bool:
+    """Whether it is the whole model, and is measured in both passes or trained."""
+    return case.startswith("model") or case == "step"
+
+
 def default_sizes(case: str, backward: bool, gpu: bool, quick: bool) -> list[Size]:
     if case == "enhance":
         return [(1, 400, 600)]
-    if not case.startswith("model"):
+    if not is_whole(case):
         return [(1, 1088, 1920) if gpu else (1, 256, 256) if quick else (1, 448, 640)]
     if quick and not gpu:
         return [(1, 128, 128)]
@@ -39,7 +46,7 @@ def workloads(cases: list[str], passes: list[bool], sizes: list[Size], gpu: bool
         Workload(case, each, backward)
         for case in cases or (NAMES if gpu and not quick else CASES)
         for backward in passes
-        if not (backward and case == "enhance")
+        if COMMANDS.get(case, backward) == backward
         for each in sizes or default_sizes(case, backward, gpu, quick)
     ]
 
@@ -54,7 +61,7 @@ def schedule(work: list[Workload], variants: list[str], gpu: bool, quick: bool) 
         each, variant = job
         if variant not in COMPILED:
             return -1, variant != OURS and not gpu, False
-        return COMPILED.index(variant), each.case == "model" and gpu, each.case.startswith("model")
+        return COMPILED.index(variant), each.case in ("model", "step") and gpu, is_whole(each.case)
 
     return sorted(jobs, key=rank)
 

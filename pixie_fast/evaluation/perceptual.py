@@ -29,6 +29,13 @@ def backbone_weights() -> dict[str, Tensor]:
         return {key: file.get_tensor(key) for key in file.keys() if key.startswith("features.")}  # noqa: SIM118
 
 
+def random_weights() -> dict[str, Tensor]:
+    from torchvision.models import vgg
+
+    weights = vgg.make_layers(vgg.cfgs["D"]).state_dict(prefix="features.")
+    return {key: nn.init.kaiming_normal_(x) if x.ndim > 1 else x for key, x in weights.items()}
+
+
 def distance(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     """`[B]`, for one stage's features. torchmetrics' own form writes ten maps, and takes longer than VGG on a CPU."""
     channels = a.shape[1]
@@ -42,15 +49,18 @@ def distance(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
 
 
 class LPIPS(nn.Module):
-    """torchmetrics' network and linear weights. Pictures are `[B, 3, H, W]` in [0, 1], and distances `[B]`."""
+    """torchmetrics' network and linear weights. Pictures are `[B, 3, H, W]` in [0, 1], and distances `[B]`.
 
-    def __init__(self) -> None:
+    Without `pretrained`, VGG has random weights, which take the same time and need no download.
+    """
+
+    def __init__(self, pretrained: bool = True) -> None:
         super().__init__()
         from torchmetrics.functional.image.lpips import _LPIPS  # the public class downloads from another host
 
         with torch.device("meta"):  # random weights for VGG's classifier take seconds
             self.layers = _LPIPS(net="vgg", pnet_rand=True, pretrained=False)
-        backbone, stages = backbone_weights(), self.layers.net
+        backbone, stages = backbone_weights() if pretrained else random_weights(), self.layers.net
         weights = {key: backbone[f"features.{key.partition('.')[2]}"] for key in stages.state_dict()}
         stages.load_state_dict(weights, assign=True)
         with (resources.files("torchmetrics.functional.image") / "lpips_models/vgg.pth").open("rb") as file:
@@ -58,7 +68,11 @@ class LPIPS(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def features(self, x: Tensor) -> Iterable[Tensor]:
-        return self.layers.net(self.layers.scaling_layer(2 * channels_last(x) - 1))
+        """The network's own `forward` defines a class in every call, which torch.compile cannot trace."""
+        found = [self.layers.scaling_layer(2 * channels_last(x) - 1)]
+        for stage in self.layers.net.children():
+            found.append(stage(found[-1]))
+        return found[1:]
 
     def between(self, features: Iterable[Tensor], others: Iterable[Tensor]) -> Tensor:
         stages = zip(features, others, self.layers.lins.parameters(), strict=True)  # type: ignore[attr-defined]

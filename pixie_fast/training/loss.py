@@ -26,9 +26,9 @@ def edges(error: Tensor, scales: int) -> Tensor:
 class Loss(nn.Module):
     """L1, plus the recipe's shares of LPIPS, of 1 - SSIM and of the L1 between edges."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, pretrained: bool = True) -> None:
         super().__init__()
-        self.recipe, self.lpips = recipe, LPIPS() if recipe.lpips else None
+        self.recipe, self.lpips = recipe, LPIPS(pretrained) if recipe.lpips else None
 
     def forward(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         """The `total`, and each term before its weight."""

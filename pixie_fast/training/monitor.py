@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from ..data.pairs import Pair
 from ..evaluation.metrics import FullReference, average, enhanced
 from . import folder
+from .ledger import Entry
 from .state import State
 
 CURVE_STEPS = 20
@@ -27,25 +26,31 @@ class Monitor:
         self.validate_every, self.save_seconds, self.saved_at = validate_every, 60 * save_minutes, time.monotonic()
         self.curves = SummaryWriter(run / "logs", purge_step=int(state.step) + 1)
         self.bar = tqdm(total=state.recipe.steps, initial=int(state.step), unit="step", disable=None)
-        self.losses: list[dict[str, Tensor]] = []
+        self.losses: list[dict[str, float]] = []
 
-    def after_step(self, losses: dict[str, Tensor] | None, last: bool) -> None:
-        """`losses` is None if the step was skipped."""
+    def is_save_due(self) -> bool:
+        return time.monotonic() - self.saved_at >= self.save_seconds
+
+    def report(self, entries: Sequence[Entry]) -> None:
+        for step, losses in entries:
+            self.bar.update()
+            if losses is None:
+                self.bar.write(f"Step {step} was skipped: its loss or gradient is not finite")
+            else:
+                self.losses.append(losses)
+
+    def after_step(self, skipped: bool, last: bool) -> None:
+        """Once every step up to this one has been reported."""
         step = int(self.state.step)
-        self.bar.update()
-        if losses is None:
-            self.bar.write(f"Step {step} was skipped: its loss or gradient is not finite")
-        else:
-            self.losses.append({name: x.detach() for name, x in losses.items()})
         if self.losses and (step % CURVE_STEPS == 0 or last):
             self.draw_losses(step)
         due = self.validation and (step % self.validate_every == 0 or step == self.state.recipe.steps)
         is_best = due and self.validate(step)  # a resumed run has to know of it
-        if is_best or last or (losses is not None and time.monotonic() - self.saved_at >= self.save_seconds):
+        if is_best or last or (not skipped and self.is_save_due()):
             self.save()
 
     def draw_losses(self, step: int) -> None:
-        means = {name: torch.stack([row[name] for row in self.losses]).mean().item() for name in self.losses[0]}
+        means = average(self.losses)
         self.losses.clear()
         for name, value in means.items():
             self.curves.add_scalar(f"loss/{name}", value, step)
@@ -54,7 +59,7 @@ class Monitor:
 
     def validate(self, step: int) -> bool:
         """Returns whether these weights are the best so far."""
-        device = self.state.model.stem.weight.device
+        device = self.state.device
         score, rows = FullReference(device, lpips=False), []
         for index, pair in enumerate(self.validation):
             low, target = pair.read()

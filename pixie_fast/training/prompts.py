@@ -2,68 +2,58 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.pairs import Pair
-from ..model import PixIE
+from ..core.layout import as_map, as_pixels
+from ..reference import Encoder
 from ..reference.model import pad
-from .samples import SHUFFLE, WHOLE_PROMPT, Samples
+from .batches import Batches, Tensors, Whole
 
 KEPT_BYTES = 2**31  # of whole pictures' tokens, in each process. LOL-v1's take 1.7 GB
+KEPT_SHARE = 1 / 8  # of a GPU's memory
 
 
 class Prompts:
     """A crop's own tokens, or its part of the whole picture's, which are what the model gets after training."""
 
-    def __init__(self, model: PixIE, samples: Samples) -> None:
-        self.model, self.samples = model, samples
-        self.kept: dict[Pair, tuple[Tensor, tuple[int, int]]] = {}
+    def __init__(self, encoder: Encoder, batches: Batches, device: torch.device) -> None:
+        self.encoder, self.batches, self.room = encoder, batches, float(KEPT_BYTES)
+        self.kept: dict[int, Tensor] = {}
+        if device.type == "cuda":
+            self.room = min(self.room, KEPT_SHARE * torch.cuda.get_device_properties(device).total_memory)
 
-    def __call__(self, low: Tensor, numbers: Sequence[int]) -> Tensor | None:
-        if self.model.encoder is None:
-            return None
-        padded, share = pad(low), self.samples.recipe.whole_prompts
-        grid = self.model.encoder.grid(*padded.shape[2:])
-        whole = [self.samples.stream(WHOLE_PROMPT, number).random() < share for number in numbers]
-        own = iter(self.encode(padded[[i for i, is_whole in enumerate(whole) if not is_whole]]))
-        tokens = [
-            self.part_of_whole(number, grid, low) if is_whole else self.shuffled(next(own), number)
-            for number, is_whole in zip(numbers, whole, strict=True)
-        ]
-        return torch.stack(tokens)
+    def parts_of_wholes(self, wholes: Sequence[Whole | None], order: Tensor) -> Tensor:
+        """`[B, rows, columns, D]`, with zeros for a sample that has its own tokens. This work varies with the batch."""
+        parts = order.new_zeros(*order.shape, self.encoder.dim, dtype=torch.float16)
+        for part, whole, chosen in zip(parts, wholes, order, strict=True):
+            if whole is not None:
+                part.copy_(self.of_picture(whole, order.device)[chosen])
+        return parts
 
-    def encode(self, padded: Tensor) -> Tensor:
-        assert self.model.encoder is not None
-        return self.model.encoder(padded)
+    def of_picture(self, whole: Whole, device: torch.device) -> Tensor:
+        """`[tokens, D]`."""
+        if whole.pair in self.kept:
+            return self.kept[whole.pair]
+        assert whole.pixels is not None
+        tokens = as_pixels(self.encoder(whole.pixels.to(device, non_blocking=True))).flatten(0, 2).half()
+        if tokens.nbytes <= self.room:
+            self.room -= tokens.nbytes
+            self.kept[whole.pair], self.batches.is_kept[whole.pair] = tokens, True
+        return tokens
 
-    def shuffled(self, tokens: Tensor, number: int) -> Tensor:
-        """The tokens of an even surface differ from each other, and a model that trusts each one paints blotches."""
-        if (rng := self.samples.stream(SHUFFLE, number)).random() >= self.samples.recipe.shuffle_prompts:
-            return tokens
-        return tokens.flatten(1)[:, rng.permutation(tokens[0].numel())].view(tokens.shape)
+    def __call__(self, inputs: Tensors) -> Tensor:
+        """From a batch's tensors, with `parts` if it has `is_whole`. On a GPU, this work is the same in every step."""
+        low, order = inputs["low"], inputs["order"]
+        if "is_whole" not in inputs:
+            return as_map(self.own(low, order))
+        is_whole, tokens = inputs["is_whole"], inputs["parts"].to(low.dtype)
+        if low.is_cpu:
+            tokens[~is_whole] = self.own(low[~is_whole], order[~is_whole]).to(low.dtype)
+        elif self.batches.samples.recipe.whole_prompts < 1:
+            tokens = torch.where(is_whole[:, None, None, None], tokens, self.own(low, order))
+        return as_map(tokens)
 
-    def of_picture(self, pair: Pair, device: torch.device) -> tuple[Tensor, tuple[int, int]]:
-        """The tokens of the upright, unchanged input, and its height and width."""
-        if pair in self.kept:
-            return self.kept[pair]
-        low = pair.read()[0]
-        padded = pad(torch.from_numpy(low).permute(2, 0, 1)[None].to(device))
-        found = self.encode(padded)[0].to("cpu", torch.float16), (low.shape[0], low.shape[1])
-        if found[0].nbytes + sum(tokens.nbytes for tokens, _ in self.kept.values()) <= KEPT_BYTES:
-            self.kept[pair] = found
-        return found
-
-    def part_of_whole(self, number: int, grid: tuple[int, int], low: Tensor) -> Tensor:
-        """Each pixel is labelled with its token, and the labels are cropped and turned as the sample's pixels were."""
-        tokens, (height, width) = self.of_picture(self.samples.pair(number), low.device)
-        padded_height, padded_width = pad(torch.empty(1, 1, height, width, device="meta")).shape[2:]
-        rows, columns = tokens.shape[1:]
-        labels = np.add.outer(
-            np.arange(height) * rows // padded_height * columns, np.arange(width) * columns // padded_width
-        )
-        seen, _ = self.samples.view([labels[..., None]], number)
-        chosen = F.interpolate(pad(seen.float()), grid, mode="nearest-exact")[0, 0].long()
-        return self.shuffled(tokens, number).flatten(1)[:, chosen].to(low)
+    def own(self, low: Tensor, order: Tensor) -> Tensor:
+        tokens = as_pixels(self.encoder(pad(low))).flatten(1, 2)
+        return tokens[torch.arange(len(low), device=low.device)[:, None, None], order]

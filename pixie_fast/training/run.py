@@ -1,6 +1,7 @@
 """The training loop."""
 
 import os
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,14 +14,15 @@ from ..core import devices
 from ..data import pairs
 from ..model import PixIE
 from ..model.trial import checked_backend
-from . import folder, processes, samples, scenes
+from . import folder, processes, replay, samples, scenes
+from .batches import Batch, Batches, Tensors
+from .ledger import Ledger
 from .loss import Loss
-from .monitor import Monitor
+from .monitor import CURVE_STEPS, Monitor
 from .prompts import Prompts
 from .recipe import Recipe
 from .state import State
-
-MOST_SKIPPED = 20  # steps in a row
+from .step import Step, Work
 
 
 @dataclass(frozen=True)
@@ -79,23 +81,33 @@ def train(
         steps = range(int(state.step), min(how.until or recipe.steps, recipe.steps))
         workers = default_workers(device) if how.workers is None else how.workers
         shares = samples.shares(steps, recipe.batch, group.rank, group.size)
-        crops = samples.Samples(training, recipe)
-        batches = DataLoader(crops, batch_sampler=shares, num_workers=workers, pin_memory=device.type == "cuda")
-        prompts = Prompts(model, crops)
-        wrapped, bf16, skipped = group.wrap(model), devices.has_bf16(device) if how.bf16 is None else how.bf16, 0
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+        batches, prompts = Batches(samples.Samples(training, recipe), model.encoder), None
+        if model.encoder is not None and batches.grid is not None:
+            prompts = Prompts(model.encoder, batches, device)
+        loader = DataLoader(batches, None, sampler=shares, num_workers=workers, pin_memory=device.type == "cuda")
+        step = Step(state, group.wrap(model), loss, prompts, devices.has_bf16(device) if how.bf16 is None else how.bf16)
+        with step.casting():
             stack.enter_context(checked_backend(model, backward=True))
-        for numbers, batch in zip(shares, batches, strict=True):
-            low, target = (x.to(device, non_blocking=True) for x in batch)
-            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-                losses = loss(wrapped(low, prompts(low, numbers)), target)
-            # A loss that is not finite makes every gradient NaN, so that all processes skip the step together.
-            losses["total"].backward(1 + 0 * losses["total"].detach())
-            skipped = 0 if state.advance() else skipped + 1
-            if skipped == MOST_SKIPPED:
-                raise FloatingPointError(
-                    f"The loss was not finite for {skipped} steps, up to {state.step}. The last checkpoint is unchanged"
-                )
-            if monitor is not None:
-                monitor.after_step(None if skipped else losses, last=int(state.step) == steps.stop)
+        work: Work = replay.Replayed(step.work, state) if group.size == 1 and replay.is_possible(device) else step.work
+        take_steps(lambda batch: work(step.begin(batch)), steps, loader, how.validate_every, monitor)
         return int(state.step)
+
+
+def take_steps(
+    take: Callable[[Batch], Tensors], steps: range, batches: Iterable[Batch], validate_every: int,
+    monitor: Monitor | None,
+) -> None:  # fmt: skip
+    """The host waits for the device only to log, validate or save."""
+    ledger = Ledger()
+    for done, batch in zip(steps, batches, strict=True):
+        ledger.add(step := done + 1, take(batch))
+        all_read = step % CURVE_STEPS == 0 or step % validate_every == 0 or step == steps.stop
+        if not all_read and (monitor is None or not monitor.is_save_due()):
+            continue
+        entries = ledger.read()
+        if monitor is not None:
+            monitor.report(entries)
+        if all_read:  # so that the processes stop together
+            ledger.check()
+        if monitor is not None:
+            monitor.after_step(ledger.skipped > 0, last=step == steps.stop)

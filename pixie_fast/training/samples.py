@@ -77,9 +77,10 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
     def stream(self, name: int, number: int) -> np.random.Generator:
         return np.random.default_rng([self.recipe.seed, name, number])
 
-    def pair(self, number: int) -> Pair:
+    def index(self, number: int) -> int:
+        """Of this sample's pair."""
         epoch, place = divmod(number, len(self.pairs))
-        return self.pairs[self.stream(ORDER, epoch).permutation(len(self.pairs))[place]]
+        return int(self.stream(ORDER, epoch).permutation(len(self.pairs))[place])
 
     def view(self, pictures: Sequence[np.ndarray], number: int) -> tuple[Tensor, np.random.Generator]:
         """This sample's crop and turn of each picture, `[N, C, side, side]`, and the rest of its random numbers."""
@@ -89,7 +90,10 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         return torch.from_numpy(seen.transpose(0, 3, 1, 2).copy()), rng
 
     def __getitem__(self, number: int) -> tuple[Tensor, Tensor]:
-        recipe, (both, rng) = self.recipe, self.view(self.pair(number).read(), number)
+        return self.made_from(self.pairs[self.index(number)].read(), number)
+
+    def made_from(self, pictures: Sequence[np.ndarray], number: int) -> tuple[Tensor, Tensor]:
+        recipe, (both, rng) = self.recipe, self.view(pictures, number)
         for share, change in ((recipe.smooth_scenes, smoothed), (recipe.tints, tinted), (recipe.skies, with_sky)):
             if share and rng.random() < share:  # a share of 0 draws no number
                 both = change(both, rng)

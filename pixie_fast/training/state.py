@@ -5,7 +5,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ..model import PixIE
 from .optimizers import Optimizers
@@ -17,7 +16,9 @@ class State:
         self.model, self.recipe = model, recipe
         self.published = copy.deepcopy(model).requires_grad_(False) if recipe.ema else model
         self.optimizers = Optimizers(model, recipe)
-        self.step, self.best_psnr = torch.tensor(0), torch.tensor(-math.inf)
+        self.step, self.best_psnr = torch.tensor(0), torch.tensor(-math.inf)  # these two are on the host
+        self.device = self.optimizers.device
+        self.rate, self.decay = (torch.zeros((), device=self.device) for _ in range(2))
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors, under their names in a checkpoint."""
@@ -28,19 +29,29 @@ class State:
         return result
 
     def is_finite(self) -> bool:
-        return all(x.isfinite().all() for name, x in self.tensors().items() if name != "best_psnr")
+        stored = [x for x in self.tensors().values() if x is not self.step and x is not self.best_psnr]
+        return bool(torch.stack([x.isfinite().all() for x in stored]).all())
 
-    def advance(self) -> bool:
-        """Takes a step along the gradients, unless they are not finite. Returns whether it did."""
-        parameters, step = list(self.model.parameters()), int(self.step)
-        norm = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
-        if finite := bool(norm.isfinite()):
-            if self.recipe.clip:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self.recipe.clip, norm)
-            self.optimizers.step(self.recipe.learning_rate(step))
-            if self.published is not self.model:  # a young average is short, so that it forgets the first weights
-                decay = min(self.recipe.ema, step / (step + 10))
-                get_ema_multi_avg_fn(decay)(list(self.published.parameters()), parameters, None)
-        self.model.zero_grad()
+    def begin_step(self) -> None:
+        """Counts a step, and puts its learning rate and its average's decay where `advance` reads them."""
+        step = int(self.step)
+        self.rate.fill_(self.recipe.learning_rate(step))
+        self.decay.fill_(min(self.recipe.ema, step / (step + 10)))  # a young average forgets the first weights
         self.step += 1
-        return finite
+
+    @torch.no_grad()
+    def advance(self) -> Tensor:
+        """Moves along the gradients, unless they are not finite. Returns whether it skipped, still on the device."""
+        parameters: list[Tensor] = list(self.model.parameters())
+        norm = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
+        skip = ~norm.isfinite()
+        if self.recipe.clip:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.recipe.clip, norm)
+        self.optimizers.step(self.rate, skip)
+        if self.published is not self.model:  # torch's own average would read the decay on the host
+            averages: list[Tensor] = list(self.published.parameters())
+            gaps = torch._foreach_sub(parameters, averages)
+            torch._foreach_mul_(gaps, (1 - self.decay).masked_fill(skip, 0))
+            torch._foreach_add_(averages, gaps)
+        self.model.zero_grad()
+        return skip

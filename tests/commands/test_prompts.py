@@ -1,16 +1,16 @@
 """The tokens that a training sample gets."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
-import pixie_fast
 from pixie_fast.data import pairs
+from pixie_fast.reference import Encoder
 from pixie_fast.reference.model import pad
 from pixie_fast.training import prompts, samples
+from pixie_fast.training.batches import Batches
 from pixie_fast.training.recipe import Recipe
 
 from .conftest import write
@@ -19,11 +19,10 @@ from .conftest import write
 class CentrePixels:
     """An encoder whose token is the colour at the centre of its patch."""
 
-    def __init__(self, patch=16):
-        self.patch, self.seen = patch, []
+    dim, grid = 3, Encoder.grid
 
-    def grid(self, height, width):
-        return height // self.patch, width // self.patch
+    def __init__(self, max_tokens=None):
+        self.max_tokens, self.seen = max_tokens, []
 
     def __call__(self, padded):
         self.seen += [x.shape[1:] for x in padded]
@@ -41,15 +40,33 @@ def mosaics(tmp_path):
 
 
 def prompted(found, numbers, encoder=None, crop=64, **options):
-    data = samples.Samples(found, Recipe(crop=crop, **options))
-    low = torch.stack([data[number][0] for number in numbers])
-    return prompts.Prompts(SimpleNamespace(encoder=encoder or CentrePixels()), data)(low, numbers), low
+    encoder = encoder or CentrePixels()
+    batches = Batches(samples.Samples(found, Recipe(crop=crop, **options)), encoder)
+    tokens, (inputs, wholes) = prompts.Prompts(encoder, batches, torch.device("cpu")), batches[numbers]
+    if "is_whole" in inputs:
+        inputs["parts"] = tokens.parts_of_wholes(wholes, inputs["order"])
+    return tokens(inputs) if "order" in inputs else encoder(pad(inputs["low"])), inputs["low"]
 
 
-@pytest.mark.parametrize(("crop", "whole_scenes", "patch"), [(64, 0, 16), (100, 0, 16), (64, 1, 16), (128, 0.5, 32)])
-def test_the_whole_pictures_tokens_are_cropped_and_turned_with_its_pixels(mosaics, crop, whole_scenes, patch):
-    tokens, low = prompted(mosaics, range(24), CentrePixels(patch), crop, whole_prompts=1, whole_scenes=whole_scenes)
-    torch.testing.assert_close(tokens, CentrePixels(patch)(pad(low)), atol=5e-4, rtol=0)
+@pytest.mark.parametrize(("crop", "whole_scenes", "share"), [(64, 0, 1), (100, 0, 1), (64, 1, 1), (128, 0.5, 0.5)])
+def test_the_whole_pictures_tokens_are_cropped_and_turned_with_its_pixels(mosaics, crop, whole_scenes, share):
+    tokens, low = prompted(mosaics, range(24), crop=crop, whole_prompts=share, whole_scenes=whole_scenes)
+    torch.testing.assert_close(tokens, CentrePixels()(pad(low)), atol=5e-4, rtol=0)
+
+
+def test_a_picture_past_the_encoders_limit_is_sent_shrunk_and_its_tokens_keep_their_places(mosaics):
+    tokens, low = prompted(mosaics, range(24), encoder := CentrePixels(48), whole_prompts=1)
+    assert encoder.seen == [(96, 128)] * 2
+    torch.testing.assert_close(tokens, CentrePixels()(low), atol=5e-4, rtol=0)
+
+
+def test_a_worker_stops_sending_a_picture_whose_tokens_are_kept(mosaics):
+    batches = Batches(samples.Samples(mosaics[:1], Recipe(crop=64, whole_prompts=1)), encoder := CentrePixels())
+    tokens, sent = prompts.Prompts(encoder, batches, torch.device("cpu")), []
+    for inputs, wholes in DataLoader(batches, None, sampler=[[number] for number in range(6)], num_workers=1):
+        assert tokens.parts_of_wholes(wholes, inputs["order"]).any()
+        sent.append(wholes[0].pixels is not None)
+    assert sent[0] and not any(sent[3:]) and len(encoder.seen) == 1  # a worker is up to three batches ahead
 
 
 def test_a_whole_picture_is_encoded_once_and_the_limit_on_keeping_it_changes_nothing(mosaics, monkeypatch):
@@ -74,9 +91,3 @@ def test_a_shuffled_whole_prompt_has_tokens_from_outside_the_crop(mosaics):
 def test_a_prompt_follows_its_samples_number_in_any_batch(mosaics):
     both, odd = (prompted(mosaics, n, whole_prompts=0.5, shuffle_prompts=0.5)[0] for n in (range(20), range(1, 20, 2)))
     assert torch.equal(odd, both[1::2])
-
-
-def test_a_real_model_gets_its_own_encoders_tokens(mosaics, random_encoders):
-    model, data = pixie_fast.PixIE(width=8), samples.Samples(mosaics, Recipe(crop=64, whole_prompts=0))
-    low = data[0][0][None]
-    assert torch.equal(prompts.Prompts(model, data)(low, [0]), model.encoder(low))
