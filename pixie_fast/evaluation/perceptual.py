@@ -30,7 +30,7 @@ def backbone_weights() -> dict[str, Tensor]:
 
 
 def random_weights() -> dict[str, Tensor]:
-    from torchvision.models import vgg
+    from torchvision.models import vgg  # type: ignore[import-untyped]
 
     weights = vgg.make_layers(vgg.cfgs["D"]).state_dict(prefix="features.")
     return {key: nn.init.kaiming_normal_(x) if x.ndim > 1 else x for key, x in weights.items()}
