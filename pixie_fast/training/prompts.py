@@ -14,6 +14,11 @@ KEPT_BYTES = 2**31  # of whole pictures' tokens, in each process. LOL-v1's take 
 KEPT_SHARE = 1 / 8  # of a GPU's memory
 
 
+def can_select(mask: Tensor) -> bool:
+    """Selecting by a mask on a GPU waits for it, and no graph can hold the result's changing shape."""
+    return mask.is_cpu
+
+
 class Prompts:
     """A crop's own tokens, or its part of the whole picture's, which are what the model gets after training."""
 
@@ -48,7 +53,7 @@ class Prompts:
         if "is_whole" not in inputs:
             return as_map(self.own(low, order))
         is_whole, tokens = inputs["is_whole"], inputs["parts"].to(low.dtype)
-        if low.is_cpu:
+        if can_select(is_whole):
             tokens[~is_whole] = self.own(low[~is_whole], order[~is_whole]).to(low.dtype)
         elif self.batches.samples.recipe.whole_prompts < 1:
             tokens = torch.where(is_whole[:, None, None, None], tokens, self.own(low, order))

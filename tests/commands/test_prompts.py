@@ -77,6 +77,21 @@ def test_a_whole_picture_is_encoded_once_and_the_limit_on_keeping_it_changes_not
     assert torch.equal(again, kept) and len(encoder.seen) == 20
 
 
+@pytest.mark.parametrize(("share", "crops"), [(0.5, 20), (1, 0)])
+def test_a_gpu_encodes_all_crops_or_none_for_the_same_prompts(mosaics, share, crops, monkeypatch):
+    selected, _ = prompted(mosaics, range(20), whole_prompts=share, shuffle_prompts=0.5)
+    monkeypatch.setattr(prompts, "can_select", lambda mask: False)
+    fixed, _ = prompted(mosaics, range(20), encoder := CentrePixels(), whole_prompts=share, shuffle_prompts=0.5)
+    assert torch.equal(fixed, selected) and encoder.seen.count((64, 64)) == crops
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_prompts_from_a_real_encoder(mosaics, share):
+    encoder = Encoder(pretrained=False)
+    tokens, low = prompted(mosaics, [0, 1], encoder, whole_prompts=share, shuffle_prompts=1e-9)
+    assert tokens.shape == (2, 1536, 4, 4) and torch.equal(tokens, encoder(low)) != bool(share)
+
+
 def test_shuffling_moves_whole_tokens_in_that_share_of_samples(mosaics):
     plain, shuffled = (prompted(mosaics, range(40), shuffle_prompts=share)[0].flatten(2).mT for share in (0, 0.5))
     assert 12 < (shuffled != plain).flatten(1).any(1).sum() < 28

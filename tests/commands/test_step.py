@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import pixie_fast
-from pixie_fast.training import replay
+from pixie_fast.training import prompts, replay
 from pixie_fast.training.recipe import Recipe
 from pixie_fast.training.state import State
 from pixie_fast.training.step import Step
@@ -52,6 +52,7 @@ def on_a_cpu(call):
 @pytest.fixture
 def events(monkeypatch):
     monkeypatch.setattr(replay, "is_possible", lambda device: True)
+    monkeypatch.setattr(prompts, "can_select", lambda mask: False)
     monkeypatch.setattr(replay, "capture_stream", lambda index: None)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext())
     for name in ("synchronize", "current_device", "empty_cache"):
@@ -67,6 +68,14 @@ def train(lol, command):
 def test_a_graph_equals_direct_steps(train, events, tmp_path, monkeypatch):
     def run(folder, *options):
         return train(folder, *EVERY_OPTION, "--steps=4", *options)
+
+    stepping.assert_a_graph_changes_nothing(run, tmp_path, events, monkeypatch, steps=4)
+
+
+@pytest.mark.slow
+def test_a_graph_follows_each_batchs_prompts(train, events, random_encoders, tmp_path, monkeypatch):
+    def run(folder, *options):
+        return train(folder, "--dppb", "--whole-prompts=0.5", "--shuffle-prompts=0.5", "--steps=4", *options)
 
     stepping.assert_a_graph_changes_nothing(run, tmp_path, events, monkeypatch, steps=4)
 
