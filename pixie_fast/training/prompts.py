@@ -56,7 +56,8 @@ class Prompts:
         if can_select(is_whole):
             tokens[~is_whole] = self.own(low[~is_whole], order[~is_whole]).to(low.dtype)
         elif self.batches.samples.recipe.whole_prompts < 1:
-            tokens = torch.where(is_whole[:, None, None, None], tokens, self.own(low, order))
+            own = self.own(low, order.masked_fill(is_whole[:, None, None], 0))  # a picture has more tokens than a crop
+            tokens = torch.where(is_whole[:, None, None, None], tokens, own)
         return as_map(tokens)
 
     def own(self, low: Tensor, order: Tensor) -> Tensor:
