@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +12,7 @@ from triton.runtime.jit import KernelInterface
 
 import pixie_fast
 from bench import cases, traffic
-from pixie_fast.core import devices
+from pixie_fast.core import devices, graphs
 from pixie_fast.evaluation import perceptual
 from pixie_fast.kernels.common import launch
 from pixie_fast.model import trial
@@ -57,6 +57,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: exchange(getattr(device, "index", device)))
     monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     monkeypatch.setattr(launch, "family", FAMILY)
@@ -117,6 +118,30 @@ def test_the_model_takes_the_kernels_unasked(kind, gpu, launches, monkeypatch):
         out = model(*inputs)
     assert (out.shape, out.device, out.dtype) == (inputs[0].shape, GPU, torch.float32)
     assert len(launches) > 20 and devices.has_bf16(GPU)
+
+
+def test_a_captured_model_forks_and_joins_its_streams(gpu, launches, monkeypatch):
+    waits, work = [], [0, 0, 0]
+    streams = [SimpleNamespace(number=n, wait_stream=lambda x, n=n: waits.append((n, x.number))) for n in range(3)]
+
+    @contextmanager
+    def on(stream):
+        before = len(launches)
+        yield
+        work[stream.number] += len(launches) - before
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[0])
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    monkeypatch.setattr(graphs, "branch_stream", lambda trunk, number: streams[number])
+    model, inputs = small_model(1, 64, 64)
+    with torch.no_grad():
+        model(*inputs)
+        direct = len(launches)
+        assert not waits
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        model(*inputs)
+    assert all(work) and len(launches) == 2 * direct
+    assert waits == [(1, 0), (0, 1), (1, 0), (2, 0), (0, 1), (0, 2)]
 
 
 LACKS = {
