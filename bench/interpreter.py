@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 Builder, Handle, Executor = interpreter.InterpreterBuilder, interpreter.TensorHandle, interpreter.GridExecutor
@@ -118,7 +119,7 @@ def execute(original: Any, executor: Any, *args: Any, **settings: Any) -> None:
     """Runs a launch, as `GridExecutor` does for tensors that are already on the CPU."""
     builder, grid = interpreter.interpreter_builder, (*executor.grid, 1, 1)[:3]
     state.kernel = executor.fn.__name__
-    state.extents = [extent(x) for x in args if isinstance(x, torch.Tensor) and x.numel()]
+    state.extents = [extent(x) for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.numel()]
     values = dict(zip(executor.arg_names, args, strict=False)) | settings
     arguments = {
         name: values[name] if name in executor.constexprs else interpreter._implicit_cvt(values[name])

@@ -8,7 +8,6 @@ from torch import Tensor
 from ..core.layout import channels_last, new_map
 from .common.activations import gelu
 from .common.launch import Grads, cdiv, kernel, launch, new_sums, settings, splits
-from .common.partial_sums import weight_grad
 from .common.tiles import load_tile, load_vector, store_tile
 
 
@@ -76,4 +75,4 @@ def bias_gelu_backward(grad: Tensor, x: Tensor, bias: Tensor, needs: Sequence[bo
         bias_gelu_bwd_kernel, (programs, blocks), channels_last(grad), channels_last(x), bias.contiguous(),
         d_x, d_bias, count, **config,
     )  # fmt: skip
-    return d_x, weight_grad(d_bias, bias)
+    return d_x, d_bias

@@ -25,6 +25,7 @@ COMMON: Rules = {
 SUM = {"programs": 512}
 PLANAR: Rules = {"": {"LANES": 8, "PACKED": 0}, "nvidia": {"PACKED": 1}, "amd": {"LANES": 16}}
 ROLLING: Rules = {"": {"CELL_W": 8, "STAGES": 2, "programs": 792}, "amd": {"CELL_W": 4}}
+PLANAR_BACKWARD: Rules = {"": {"STAGES": 3, "programs": 528, "apart": (0, 0, 0, 1)}}
 HEAD: Rules = {  # by the width of a head
     "": {"BLOCK_P": (64, 64, 64, 32), "num_warps": (4, 4, 8), **SUM},
     "cdna": {"num_warps": 4},  # its warps are twice as wide; four may use every register
@@ -101,7 +102,11 @@ RULES: dict[str, list[Rules]] = {
         }
     ],
     "dconv": [  # the route: past these widths, a planar tile does not fit on the chip
-        {"": {"planar": 0}, "nvidia 16": {"planar": (1, 1, 1, 1, 0)}, "cdna 16": {"planar": (1, 1, 0)}}
+        {
+            "": {"planar": 0, "planar_backward": 0},
+            "nvidia 16": {"planar": (1, 1, 1, 1, 0), "planar_backward": (1, 1, 1, 1, 0)},
+            "cdna 16": {"planar": (1, 1, 0)},
+        }
     ],
     "gdfn_planar": [
         PLANAR,
@@ -125,6 +130,8 @@ RULES: dict[str, list[Rules]] = {
         ROLLING,
         {"": {"num_warps": (1, 2, 4, 8)}, "hopper": {"maxnreg": 168}, "ampere": {"CELL_W": (8, 8, 8, 4)}},
     ],
+    "gdfn_planar_bwd": [PLANAR, PLANAR_BACKWARD],
+    "mdta_planar_bwd": [PLANAR, PLANAR_BACKWARD],
     "mdta_mix": [],
     "mdta_softmax": [],
     "mdta_gram": [HEAD],

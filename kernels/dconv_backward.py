@@ -1,4 +1,4 @@
-"""The Dconv's backward pass, from the gradient of its padded result. It takes the stored route at every width."""
+"""The Dconv's backward pass, from the gradient of its padded result."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,6 @@ from torch import Tensor
 from ..core.layout import new_map
 from .common.activations import centre, rms_normalise, rms_normalise_grad
 from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, settings, splits
-from .common.partial_sums import weight_grad
 from .common.places import moved, pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 from .dconv import EPS, Dconv, Norm, Source, unpadded
@@ -123,7 +122,7 @@ def dconv_backward(
 
     With a norm there is also a residual around the whole block, whose gradient is `grad`.
     """
-    batch, channels, height, width = x.shape
+    batch, channels = x.shape[:2]
     config = settings("dconv_depthwise_bwd", dconv.pointwise, channels)
     config["BLOCK_O"] = block(dconv.outputs, config["BLOCK_O"])
     blocks = cdiv(dconv.outputs, config["BLOCK_O"])
@@ -137,11 +136,17 @@ def dconv_backward(
         d_hidden, d_pointwise, d_depthwise, *sweep.sizes,
         BLOCK_C=dconv.block_c, **sweep.settings,
     )  # fmt: skip
-    d_convolutions = weight_grad(d_pointwise, dconv.pointwise), weight_grad(d_depthwise, dconv.depthwise)
-    if not any(needs[:3]):
-        return None, None, None, *d_convolutions
+    return *pointwise_backward(d_hidden, grad, x, norm, dconv, needs), d_pointwise, d_depthwise
 
-    count, config = batch * height * width, settings("dconv_pointwise_bwd", x, channels)
+
+def pointwise_backward(
+    d_hidden: Tensor | None, grad: Tensor, x: Tensor, norm: Norm | None, dconv: Dconv, needs: Sequence[bool]
+) -> Grads:
+    """The gradients of `x` and of the norm's weight and bias, on either route."""
+    if not any(needs[:3]):
+        return None, None, None
+    channels, count = x.shape[1], x.numel() // x.shape[1]
+    config = settings("dconv_pointwise_bwd", x, channels)
     config["BLOCK_O"] = block(dconv.outputs, config["BLOCK_O"])
     programs = splits(cdiv(count, config["BLOCK_P"]), 1, config)
     d_x = new_map(x) if needs[0] else None
@@ -151,4 +156,4 @@ def dconv_backward(
         dconv_pointwise_bwd_kernel, (programs,), d_hidden, dconv.pointwise, *around, d_x, *d_norm, count,
         BLOCK_C=dconv.block_c, PRECISION=dconv.precision, **dconv.sizes, **config,
     )  # fmt: skip
-    return d_x, *((None, None) if norm is None else map(weight_grad, d_norm, norm)), *d_convolutions
+    return d_x, *d_norm

@@ -14,7 +14,6 @@ from ..reference.functional import DPPBWeights
 from .common.activations import activate, gelu
 from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, settings, splits
 from .common.packed import add, narrow, working
-from .common.partial_sums import weight_grad
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
 
@@ -140,4 +139,4 @@ def ffn_weight_grads(u: Tensor, grad: Tensor, weights: Sequence[Tensor], needs: 
         ffn_weight_bwd_kernel, (blocks, programs), u, grad, *weights[:3], *partials, count,
         CHANNELS=channels, HIDDEN=hidden, BLOCK_C=block(channels), PRECISION=precision(u), **config,
     )  # fmt: skip
-    return tuple(map(weight_grad, partials, weights))
+    return tuple(partials)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..core.layout import channels_last, new_map
 from .common.launch import Grads, cdiv, kernel, launch, new_sums, settings
-from .common.partial_sums import weight_grad
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_tile
 from .field import (
     band_programs,
@@ -165,7 +164,7 @@ def knots_backward(
         d_knots, channels_last(m), weight.contiguous(), d_m, d_weight, d_bias, tokens, height, width,
         CHANNELS=channels, **strip, **config,
     )  # fmt: skip
-    return d_m, weight_grad(d_weight, weight), weight_grad(d_bias, bias)
+    return d_m, d_weight, d_bias
 
 
 def field_backward(grad: Tensor, m: Tensor, weight: Tensor, bias: Tensor, patch: int, needs: Sequence[bool]) -> Grads:

@@ -9,7 +9,6 @@ from ..core.layout import channels_last, new_map
 from ..reference.functional import GDFNWeights
 from .common.activations import gelu
 from .common.launch import Grads, cdiv, kernel, launch, new_sums, settings
-from .common.partial_sums import weight_grad
 from .common.places import pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
 from .dconv import Dconv, Norm, dconv
@@ -110,8 +109,8 @@ def gdfn_forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
 
 
 def gdfn_backward(grad: Tensor, x: Tensor, norm: Norm, weights: GDFNWeights, needs: Sequence[bool]) -> Grads:
-    """The gradients of `x`, the norm's two parameters and the three weights."""
-    grad, x, halves = channels_last(grad), channels_last(x), halves_dconv(x, weights)
+    """The gradients of `x`, the norm's two parameters and the three weights. The maps are channels-last."""
+    halves = halves_dconv(x, weights)
     source, project = halves.stored(x, *norm, keep=True), weights.project_out_weight.contiguous()
     config = settings("gdfn_gate_bwd", project, x.shape[1])
     blocks = cdiv(halves.sizes["PADDED"], config["BLOCK_H"])
@@ -124,4 +123,4 @@ def gdfn_backward(grad: Tensor, x: Tensor, norm: Norm, weights: GDFNWeights, nee
         BLOCK_C=halves.block_c, **sweep.settings,
     )  # fmt: skip
     before = (None,) * 5 if d_halves is None else dconv_backward(d_halves, grad, x, norm, halves, source, needs[:5])
-    return *before, weight_grad(d_project, project)
+    return *before, d_project

@@ -4,6 +4,8 @@ A program normalises one tile, and takes it through the hidden channels, a block
 to keep each one's rows of sums, as MDTA does, so a cell also brings the halo above and below it.
 """
 
+from collections.abc import Sequence
+
 import triton.language as tl
 from torch import Tensor
 
@@ -11,12 +13,14 @@ from ..core.layout import new_map
 from ..reference.functional import GDFNWeights
 from . import planar
 from .common.activations import activate
-from .common.launch import block, cdiv, dense, kernel, launch, settings
+from .common.launch import Grads, block, cdiv, dense, kernel, launch, settings
 from .common.packed import multiply
 from .common.places import pixels
 from .common.tiles import dot, load_tile
 from .dconv import Norm
-from .planar import abreast, convolve, load_filters, load_normed, positions, repeated, store_sum
+from .gdfn import halves_dconv
+from .planar import abreast, convolve, load_filters, load_normed, positions, repeated, split_pairs, store_sum
+from .planar_backward import GATE, MOST_ROWS, Sweeps
 
 CELL_W = tl.constexpr(4)
 ACROSS = tl.constexpr(4)  # cells
@@ -38,7 +42,7 @@ def gdfn_planar_kernel(
     HIDDEN: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_H: tl.constexpr,
-    PAIR: tl.constexpr,  # a dot's rows are this many gates, their values, and so on: so that one thread has both
+    PAIR: tl.constexpr,
     CELL_H: tl.constexpr,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,  # of one dot
@@ -68,7 +72,7 @@ def gdfn_planar_kernel(
             sums = convolve(sums, inputs[k], filters, k * STEP, CELL_W, LANES)
         gated: tl.tuple = ()
         for k in tl.static_range(len(sums)):
-            gate, value = tl.split(tl.permute(tl.reshape(sums[k], (BLOCK_H // PAIR, 2, PAIR, LANES)), (0, 2, 3, 1)))
+            gate, value = split_pairs(sums[k], PAIR)
             gated += (tl.reshape(multiply(activate(gate, DTYPE), value), (BLOCK_H, LANES)).to(DTYPE),)
         within = start + tl.arange(0, BLOCK_H)
         matrix = load_tile(project, within, within < HIDDEN, tl.arange(0, BLOCK_C), CHANNELS)
@@ -89,3 +93,13 @@ def forward(x: Tensor, norm: Norm, weights: GDFNWeights) -> Tensor:
         CHANNELS=channels, HIDDEN=project.shape[0], BLOCK_C=block(channels), **config,
     )  # fmt: skip
     return out
+
+
+def backward(grad: Tensor, x: Tensor, norm: Norm, weights: GDFNWeights, needs: Sequence[bool]) -> Grads:
+    """As `gdfn_backward`, of channels-last maps."""
+    halves, project = halves_dconv(x, weights), weights.project_out_weight.contiguous()
+    blocks = cdiv(2 * halves.sizes["PADDED"], MOST_ROWS)
+    sweeps = Sweeps("gdfn_planar_bwd", x, norm, halves, blocks, needs)
+    d_project = sweeps.new_partials(project.numel()) if needs[5] else None
+    sweeps.run(GATE, MOST_ROWS, blocks, grad, project, d_project)
+    return *sweeps.finish(grad), d_project

@@ -6,15 +6,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.layout import channels_last
 from ..reference.functional import MDTAWeights
 from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, settings
-from .common.partial_sums import sum_partials, weight_grad
+from .common.partial_sums import sum_partials
 from .common.places import pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile
 from .dconv import Norm, dconv
 from .dconv_backward import dconv_backward
 from .mdta import EPS, head_columns, qkv_dconv, summary_of
+
+
+@triton.jit
+def store_factor_grads(
+    d_product: tl.tensor,
+    project: tl.tensor,
+    attention: tl.tensor,
+    d_project: tl.tensor,
+    d_attention: tl.tensor,
+    columns: tl.tuple,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Splits the gradient of one head's `project @ attention` between the two. `d_project` may be None."""
+    BLOCK_H: tl.constexpr = d_product.shape[1]
+    lane = tl.arange(0, BLOCK_H)
+    weights = tl.trans(tl.load(project + columns[0], mask=columns[1], other=0.0))
+    store_tile(dot(weights, d_product, None, PRECISION), d_attention, lane, lane >= 0, lane, BLOCK_H)
+    if d_project is not None:
+        transposed = tl.trans(load_tile(attention, lane, lane >= 0, lane, BLOCK_H))
+        tl.store(d_project + columns[0], dot(d_product, transposed, None, PRECISION), mask=columns[1])
 
 
 @kernel
@@ -54,14 +73,12 @@ def mdta_apply_bwd_kernel(
         d_product = dot(tl.trans(d_out), v.to(hidden.dtype.element_ty), d_product, PRECISION)
 
     image_head = start[0] * HEADS + head
-    offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
-    d_mix = dot(tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), d_product, None, PRECISION)
     partial = (image_head * count + program % count) * tl.num_programs(1) + tl.program_id(1)
-    store_tile(d_mix, d_attention, partial * BLOCK_H + lane, lane >= 0, lane, BLOCK_H)
+    columns = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
     if d_project is not None:
-        attention = load_tile(summary_of(summary, image_head, BLOCK_H)[0], lane, lane >= 0, lane, BLOCK_H)
         d_project += program.to(tl.int64) * (CHANNELS * CHANNELS)
-        tl.store(d_project + offsets, dot(d_product, tl.trans(attention), None, PRECISION), mask=mask)
+    attention, d_attention = summary_of(summary, image_head, BLOCK_H)[0], d_attention + partial * (BLOCK_H * BLOCK_H)
+    store_factor_grads(d_product, project, attention, d_project, d_attention, columns, PRECISION)
 
 
 @kernel
@@ -170,11 +187,26 @@ def mdta_qkv_bwd_kernel(
         store_pixels(d_v, d_qkv + (2 * HEADS + head) * PADDED, at, within, PADDED, GROUPS * PADDED)
 
 
+def softmax_backward(
+    d_attention: Tensor, temperature: Tensor, summary: Tensor, need_temperature: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of the cosines and of the temperature, from partial sums `[B * heads, count, ...]`."""
+    batch, heads, _, block_h = summary.shape
+    d_cosines = new_sums(summary, batch * heads, block_h, block_h)
+    d_temperature = new_sums(summary, batch * block_h, heads) if need_temperature else None
+    launch(
+        mdta_softmax_bwd_kernel, (batch * heads, block_h),
+        d_attention, temperature.contiguous(), summary, d_cosines, d_temperature, d_attention.shape[1],
+        HEADS=heads, BLOCK_H=block_h, **settings("mdta_softmax", summary),
+    )  # fmt: skip
+    return d_cosines, d_temperature
+
+
 def mdta_backward(
     grad: Tensor, x: Tensor, norm: Norm | None, weights: MDTAWeights, summary: Tensor, needs: Sequence[bool]
 ) -> Grads:
     """The gradients of `x`, the norm's two parameters and the four weights. With no norm there is no residual."""
-    grad, x, qkv = channels_last(grad), channels_last(x), qkv_dconv(x.shape, weights)
+    qkv = qkv_dconv(x.shape, weights)
     source = qkv.stored(x) if norm is None else qkv.stored(x, *norm, keep=True)
     channels, (batch, heads, _, block_h) = x.shape[1], summary.shape
     first, second = (settings(name, source.hidden, block_h) for name in ("mdta_apply_bwd", "mdta_qkv_bwd"))
@@ -192,14 +224,9 @@ def mdta_backward(
         sweep.programs, *sweep.sizes, **sweep.settings,
     )  # fmt: skip
 
-    d_cosines = new_sums(x, batch * heads, block_h, block_h)
-    d_temperature = new_sums(x, batch * block_h, heads) if needs[5] else None
-    if any(needs[:6]):
-        launch(
-            mdta_softmax_bwd_kernel, (batch * heads, block_h),
-            d_attention, weights.temperature.contiguous(), summary, d_cosines, d_temperature, sweep.programs * blocks,
-            HEADS=heads, BLOCK_H=block_h, **settings("mdta_softmax", summary),
-        )  # fmt: skip
+    if not any(needs[:6]):
+        return *(None,) * 6, d_project
+    d_cosines, d_temperature = softmax_backward(d_attention, weights.temperature, summary, needs[5])
 
     before: Grads = (None,) * 5
     if any(needs[:5]):
@@ -210,4 +237,4 @@ def mdta_backward(
             **sweep.settings,
         )  # fmt: skip
         before = dconv_backward(d_qkv, grad, x, norm, qkv, source, needs[:5])
-    return *before, weight_grad(d_temperature, weights.temperature), weight_grad(d_project, weights.project_weight)
+    return *before, d_temperature, d_project

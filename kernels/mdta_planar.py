@@ -4,8 +4,6 @@ A program rolls down a strip of `LANES` cells, one row of `CELL_W` pixels each. 
 q, k or v above it, and starts the one below, so two rows of sums stay in registers and no row is read twice.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,25 +11,15 @@ from torch import Tensor
 from ..core.layout import new_map
 from ..reference.functional import MDTAWeights
 from . import planar
-from .common.launch import block, cdiv, dense, kernel, launch, new_sums, settings, splits
+from .common.launch import block, dense, kernel, launch, new_sums, settings
 from .common.packed import as_words, from_words, multiply, ones_where
 from .common.places import pixels
 from .common.tiles import dot, load_tile, store_tile
 from .dconv import Norm
 from .mdta import head_columns, summarise, summary_of
-from .planar import abreast, convolve, load_filters, load_normed, positions, repeated, store_sum
+from .planar import abreast, convolve, load_filters, load_normed, positions, program_strip, repeated, store_sum, strips
 
 MOST_IN_A_HEAD = 32  # the product of a wider head's q and k does not fit in registers
-
-
-@triton.jit
-def program_strip(
-    program: tl.tensor, height: tl.tensor, width: tl.tensor, steps: tl.tensor, STRIP: tl.constexpr
-) -> tl.tuple:
-    """The image, the first column, and the first and the end of `steps` rows."""
-    across, down = tl.cdiv(width, STRIP), tl.cdiv(height, steps)
-    top = program // across % down * steps
-    return (program // across // down).to(tl.int64), program % across * STRIP, top, tl.minimum(top + steps, height)
 
 
 @triton.jit
@@ -119,13 +107,17 @@ def mdta_mix_kernel(
     HEADS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     HEAD: tl.constexpr = CHANNELS // HEADS
     image_head, channel, lane = tl.program_id(0), tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_H)
     attention = load_tile(summary_of(summary, image_head, BLOCK_H)[0], lane, lane >= 0, lane, BLOCK_H)
     offsets, mask = head_columns(channel, image_head % HEADS, CHANNELS, HEAD, BLOCK_H)
     product = dot(tl.trans(attention), tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), None, "ieee")
-    store_tile(product, mix, image_head.to(tl.int64) * HEAD + lane, lane < HEAD, channel, CHANNELS)
+    if TRANSPOSED:
+        tl.store(mix + (image_head // HEADS).to(tl.int64) * (CHANNELS * CHANNELS) + offsets, tl.trans(product), mask)
+    else:
+        store_tile(product, mix, image_head.to(tl.int64) * HEAD + lane, lane < HEAD, channel, CHANNELS)
 
 
 @kernel
@@ -161,17 +153,20 @@ def mdta_planar_apply_kernel(
         store_sum(total, residual, out, (origin, offsets, inside & (y >= top)), CHANNELS, PACKED)
 
 
-def covers(x: Tensor, weights: MDTAWeights) -> bool:
+def covers(x: Tensor, weights: MDTAWeights, backward: bool = False) -> bool:
     head = x.shape[1] // weights.temperature.shape[0]
-    return head <= MOST_IN_A_HEAD and planar.covers(x, weights.qkv_weight)
+    return head <= MOST_IN_A_HEAD and planar.covers(x, weights.qkv_weight, backward)
 
 
-def strips(x: Tensor, config: dict[str, Any], programs_each: int = 1) -> tuple[int, tuple[int, int, int]]:
-    """The strips in an image, and the kernels' sizes. Starting one costs two rows, so it has at least four."""
-    batch, _, height, width = x.shape
-    across = cdiv(width, config["CELL_W"] * config["LANES"])
-    steps = cdiv(height, splits(height // 4, batch * across * programs_each, config))
-    return across * cdiv(height, steps), (height, width, steps)
+def mixing(summary: Tensor, project: Tensor, transposed: bool = False) -> Tensor:
+    """The attention, then the projection, as one matrix for each image: `[v, result]`, or `transposed`."""
+    (batch, heads, _, block_h), channels = summary.shape, project.shape[0]
+    mix = project.new_empty(batch, channels, channels)
+    launch(
+        mdta_mix_kernel, (batch * heads,), summary, project, mix, CHANNELS=channels, HEADS=heads,
+        BLOCK_C=block(channels), BLOCK_H=block_h, TRANSPOSED=transposed, **settings("mdta_mix", mix),
+    )  # fmt: skip
+    return mix
 
 
 def forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, Tensor]:
@@ -188,15 +183,11 @@ def forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, Tensor
         mdta_planar_gram_kernel, (batch * count * heads,), *source, pointwise, depthwise, partials, count, *extent,
         HEADS=heads, BLOCK_H=block_h, **sizes, **first,
     )  # fmt: skip
-    summary, mix = summarise(partials, weights), project.new_empty(batch, channels, channels)
-    launch(
-        mdta_mix_kernel, (batch * heads,), summary, project, mix,
-        HEADS=heads, BLOCK_H=block_h, **sizes, **settings("mdta_mix", mix),
-    )  # fmt: skip
+    summary = summarise(partials, weights)
 
     (count, extent), out = strips(x, second), new_map(x)
     launch(
         mdta_planar_apply_kernel, (batch * count,), *source, pointwise[2 * channels :], depthwise[2 * channels :],
-        mix, x, out, *extent, **sizes, **second,
+        mixing(summary, project), x, out, *extent, **sizes, **second,
     )  # fmt: skip
     return out, summary

@@ -8,13 +8,15 @@ thread, and the depthwise convolution is nine multiply-adds that move nothing.
 A *source* is (a map, the weight and the bias of its LayerNorm), with None for both if the map has been through it.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..core.layout import new_map
 from .common.activations import centre, rms_normalise
-from .common.launch import settings
+from .common.launch import cdiv, settings, splits
 from .common.packed import add, multiply, multiply_add, narrow, ones_where, working
 from .common.places import pixels
 from .common.tiles import by_columns, dot, load_pixels, load_tile, load_vector, side_by_side, store_pixels, widen
@@ -22,6 +24,16 @@ from .dconv import EPS, Norm
 from .layer_norm import layer_norm
 
 Source = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+@triton.jit
+def program_strip(
+    program: tl.tensor, height: tl.tensor, width: tl.tensor, steps: tl.tensor, STRIP: tl.constexpr
+) -> tl.tuple:
+    """The image, the first column, and the first and the end of `steps` rows."""
+    across, down = tl.cdiv(width, STRIP), tl.cdiv(height, steps)
+    top = program // across % down * steps
+    return (program // across // down).to(tl.int64), program % across * STRIP, top, tl.minimum(top + steps, height)
 
 
 @triton.jit
@@ -96,6 +108,19 @@ def abreast(parts: tl.tuple) -> tl.tensor:
     return parts[0]
 
 
+@triton.jit
+def split_pairs(x: tl.tensor, PAIR: tl.constexpr) -> tl.tuple:
+    """The gates and the values of rows that are `PAIR` gates, their values, and so on. One thread has both."""
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0] // (2 * PAIR), 2, PAIR, x.shape[1])), (0, 2, 3, 1)))
+
+
+@triton.jit
+def join_pairs(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """The inverse of `split_pairs`."""
+    both = tl.permute(tl.join(gates, values), (0, 3, 1, 2))
+    return tl.reshape(both, (2 * gates.shape[0] * gates.shape[1], gates.shape[2]))
+
+
 @triton.constexpr_function
 def tap_between(source: int, target: int, width: int) -> int:
     """The tap that takes a position of a cell with its halo to a position of the cell; -1 if none does."""
@@ -145,8 +170,16 @@ def store_sum(
     store_pixels(add(narrow(total, values), values), out, at, channel, CHANNELS)
 
 
-def covers(x: Tensor, pointwise: Tensor) -> bool:
-    return bool(settings("dconv", pointwise, x.shape[1])["planar"])
+def covers(x: Tensor, pointwise: Tensor, backward: bool = False) -> bool:
+    return bool(settings("dconv", pointwise, x.shape[1])["planar_backward" if backward else "planar"])
+
+
+def strips(x: Tensor, config: dict[str, Any], programs_each: int = 1) -> tuple[int, tuple[int, int, int]]:
+    """The strips in an image, and the kernels' sizes. Starting one costs rows, so it has at least four."""
+    batch, _, height, width = x.shape
+    across = cdiv(width, config["CELL_W"] * config["LANES"])
+    steps = cdiv(height, splits(height // 4, batch * across * programs_each, config))
+    return across * cdiv(height, steps), (height, width, steps)
 
 
 def source(x: Tensor, norm: Norm, pointwise: Tensor, stores_norm: bool) -> Source:

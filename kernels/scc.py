@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.layout import channels_last, new_map
 from ..reference.functional import SCCWeights
 from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, settings, splits
-from .common.partial_sums import add_partials, weight_grad
+from .common.partial_sums import add_partials
 from .common.tiles import dot, load_tile, load_vector, store_tile
 from .mdta import attend, new_summary, qkv_dconv
 from .mdta_backward import mdta_backward
@@ -188,7 +188,7 @@ class Compaction:
         if not any(needs[:7]):
             return None, (None, None, None, None, *d_expand)
         partials = self.to_tokens(grad, self.weights.expand_weight, expand=True)
-        d_mixed = add_partials(partials, new_map(mixed), few=True)
+        add_partials([partials], [d_mixed := new_map(mixed)], self.tokens, few=True)
         mdta_needs = (any(needs[:3]), False, False, *needs[3:7])
         d_tokens, _, _, *d_mdta = mdta_backward(d_mixed, tokens, None, self.weights.mdta, summary, mdta_needs)
         return d_tokens, (*d_mdta, *d_expand)
@@ -230,7 +230,7 @@ class Compaction:
             scc_weight_bwd_kernel, (self.slices, count), x, z, d_weight, d_bias, *self.sizes,
             EXPAND=expand, **self.settings,
         )  # fmt: skip
-        return weight_grad(d_weight, weight, few=True), weight_grad(d_bias, bias, few=True)
+        return d_weight, d_bias
 
 
 def new_saved(x: Tensor, weights: SCCWeights, patch: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .packed import exp2, multiply_add, parts
+from .packed import exp2, is_positive, multiply, multiply_add, parts
 
 # The coefficients of t, t^2, ... in `normal_tail`.
 COARSE_TAIL = tl.constexpr((-1.1414166819, -0.4871427963, -0.0280665723))
@@ -60,14 +60,23 @@ def gelu(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def activate(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """GELU alone, in the dtype of `x`, for a result in `DTYPE`. Packed, its error is a tenth above rounding's."""
+def activate_with_slope(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """`gelu` in the dtype of `x`, for a result in `DTYPE`. Packed, its error is a tenth above rounding's."""
     if x.dtype == tl.float32:
-        return gelu(x, DTYPE)[0]
+        return gelu(x, DTYPE)
     else:
         minus_t, positive = parts(x)
         exponent = tl.full(x.shape, -COARSE_TAIL[2], x.dtype)
         exponent = multiply_add(exponent, minus_t, tl.full(x.shape, COARSE_TAIL[1], x.dtype))
         exponent = multiply_add(exponent, minus_t, tl.full(x.shape, -COARSE_TAIL[0], x.dtype))
-        exponent = multiply_add(exponent, minus_t, tl.full(x.shape, -1.0, x.dtype))
-        return multiply_add(minus_t, exp2(exponent), positive)
+        tail = exp2(multiply_add(exponent, minus_t, tl.full(x.shape, -1.0, x.dtype)))
+        exponent = multiply(x, tl.full(x.shape, -0.7213475204, x.dtype))  # of the normal density
+        density = exp2(multiply_add(exponent, x, tl.full(x.shape, -1.3257480647, x.dtype)))
+        below_zero = multiply_add(minus_t, density, tail)
+        mirror = multiply_add(below_zero, tl.full(x.shape, -2.0, x.dtype), tl.full(x.shape, 1.0, x.dtype))
+        return multiply_add(minus_t, tail, positive), multiply_add(is_positive(positive), mirror, below_zero)
+
+
+@triton.jit
+def activate(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return activate_with_slope(x, DTYPE)[0]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import configs, tuned
 
-Grads = tuple[Tensor | None, ...]
+Grads = tuple[Tensor | None, ...]  # those of weights are partial sums, until they are `summed`
 
 MOST_PROGRAMS = 1 << 14  # that may share a map's tiles between them
 
@@ -76,8 +76,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, programs: int = 0, **
         return
     if options.get("maxnreg") == 0:
         del options["maxnreg"]
-    if args[0].is_cuda and args[0].get_device() != torch.accelerator.current_device_index():
-        with torch.cuda.device_of(args[0]):
+    first = args[0][0] if type(args[0]) is tuple else args[0]
+    if first.is_cuda and first.get_device() != torch.accelerator.current_device_index():
+        with torch.cuda.device_of(first):
             launch(kernel, grid, *args, **options)
     elif _rehearsals:
         kernel.warmup(*args, grid=grid, **options)

@@ -129,3 +129,20 @@ def from_words(words: tl.tensor, like: tl.tensor) -> tl.tensor:
         return tl.reshape(tl.join(low, high), (words.shape[0], 2 * words.shape[1])).to(like.dtype, bitcast=True)
     else:
         return words
+
+
+@triton.jit
+def pair_sums(x: tl.tensor) -> tl.tensor:
+    """Neighbouring columns added in fp32: half as many."""
+    low, high = tl.split(tl.reshape(widen(x), (x.shape[0], x.shape[1] // 2, 2)))
+    return low + high
+
+
+@triton.jit
+def is_positive(positive: tl.tensor) -> tl.tensor:
+    """From `max(x, 0)`: 1 where x is clearly above zero, and 0 where it is not above."""
+    steep, one = multiply(positive, tl.full(positive.shape, 16384.0, positive.dtype)), tl.full((), 1.0, positive.dtype)
+    if is_native("min", positive.dtype):
+        return binary("min", steep, one)
+    else:
+        return tl.minimum(widen(steep), 1.0).to(positive.dtype)

@@ -1,12 +1,14 @@
 """Sums across programs, without atomics: each writes an fp32 partial sum, and these are added in a fixed order."""
 
-import math
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import cdiv, kernel, launch, settings
+from .launch import Grads, kernel, launch, settings
+
+LONG = 1 << 16  # a weight of this many elements has few partial sums
 
 
 @triton.jit
@@ -24,31 +26,49 @@ def sum_partials(
 
 @kernel
 def add_partials_kernel(
-    partials: tl.tensor,  # [count, rows, COLUMNS]
-    out: tl.tensor,  # [rows, COLUMNS]
-    count: int,
+    partials: tl.tuple,  # each [count, rows, its COLUMNS]
+    outs: tl.tuple,  # each [rows, its COLUMNS]
+    counts: tl.tuple,  # times 16: Triton specialises a tuple's numbers on that factor
     rows: int,
     COLUMNS: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    size = tl.cast(rows, tl.int64) * COLUMNS
-    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = sum_partials(partials + index, index < size, count, size, BLOCK_PARTS)
-    tl.store(out + index, total, mask=index < size)
+    program = tl.program_id(0).to(tl.int64)
+    for k in tl.static_range(len(partials)):
+        size = tl.cast(rows, tl.int64) * COLUMNS[k]
+        if (program >= 0) & (program * BLOCK[k] < size):
+            index = program * BLOCK[k] + tl.arange(0, BLOCK[k])
+            total = sum_partials(partials[k] + index, index < size, counts[k] // 16, size, BLOCK_PARTS[k])
+            tl.store(outs[k] + index, total, mask=index < size)
+        program -= tl.cdiv(size, BLOCK[k])
 
 
-def add_partials(partials: Tensor, out: Tensor, *, few: bool = False) -> Tensor:
-    """Writes `partials.sum(0)` to the memory of `out`. `few` picks the tile for few, long partial sums."""
-    config = settings("add_long_partials" if few else "add_partials", partials)
+def add_partials(partials: Sequence[Tensor], outs: Sequence[Tensor], rows: int = 1, few: bool = False) -> None:
+    """Writes each `partials.sum(0)` to the memory of its `out`, whose size may vary by the factor `rows`.
+
+    `few` picks the tile for few, long partial sums.
+    """
+    if not rows:
+        return
+    columns = tuple([out.numel() // rows for out in outs])
+    usual, long = settings("add_partials", partials[0]), settings("add_long_partials", partials[0])
+    tiles = [long if few or size >= LONG else usual for size in columns]
+    blocks = tuple([tile["BLOCK"] for tile in tiles])
     launch(
-        add_partials_kernel, (cdiv(out.numel(), config["BLOCK"]),),
-        partials, out, partials.shape[0], math.prod(partials.shape[1:-1]),
-        COLUMNS=partials.shape[-1], **config,
+        add_partials_kernel, (sum([-(-out.numel() // block) for out, block in zip(outs, blocks, strict=True)]),),
+        tuple(partials), tuple(outs), tuple([16 * x.shape[0] for x in partials]), rows, COLUMNS=columns,
+        **usual | {"BLOCK": blocks, "BLOCK_PARTS": tuple([tile["BLOCK_PARTS"] for tile in tiles])},
     )  # fmt: skip
-    return out
 
 
-def weight_grad(partials: Tensor | None, weight: Tensor, *, few: bool = False) -> Tensor | None:
-    """The gradient of `weight`, contiguous and in its dtype, from partial sums `[count, weight.numel()]`, if any."""
-    return None if partials is None else add_partials(partials, weight.new_empty(weight.shape), few=few)
+def summed(grads: Grads, weights: Sequence[Tensor]) -> Grads:
+    """A backward pass gives the gradients of its maps, then partial sums `[count, numel]` for each of `weights`.
+
+    This adds all of those up in one launch, into contiguous gradients of the weights' dtypes.
+    """
+    maps, partials = grads[: len(grads) - len(weights)], grads[len(grads) - len(weights) :]
+    totals = [None if x is None else w.new_empty(w.shape) for x, w in zip(partials, weights, strict=True)]
+    if present := [x for x in partials if x is not None]:
+        add_partials(present, [x for x in totals if x is not None])
+    return *maps, *totals

@@ -8,7 +8,7 @@ from .. import portable
 from ..core.layout import new_map
 from ..reference import functional
 from .checks import check_like, check_map
-from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .registration import Grads, call, custom_op, finished, gradients, new_grads, save_all
 from .routing import ON_KERNELS, Route, route
 
 
@@ -32,7 +32,7 @@ def forward(x: Tensor, bias: Tensor) -> Tensor:
 def backward(grad: Tensor, x: Tensor, bias: Tensor, needs: list[bool]) -> list[Tensor]:
     from ..kernels.bias_gelu import bias_gelu_backward
 
-    return present(bias_gelu_backward(grad, x, bias, needs))
+    return finished(bias_gelu_backward(grad, x, bias, needs), [bias])
 
 
 def derivative(ctx: Any, grad: Tensor) -> Grads:

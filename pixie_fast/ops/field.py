@@ -10,7 +10,7 @@ from ..core.precision import autocast
 from ..reference import functional
 from ..reference.functional import PATCH
 from .checks import check_like, check_map, check_patch
-from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .registration import Grads, call, custom_op, finished, gradients, new_grads, save_all
 from .routing import ON_KERNELS, Route, route
 from .tiled import tiled
 
@@ -39,7 +39,7 @@ def forward(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
 def backward(grad: Tensor, m: Tensor, weight: Tensor, bias: Tensor, patch: int, needs: list[bool]) -> list[Tensor]:
     from ..kernels.field_backward import field_backward
 
-    return present(field_backward(grad, m, weight, bias, patch, needs))
+    return finished(field_backward(grad, m, weight, bias, patch, needs), [weight, bias])
 
 
 def derivative(ctx: Any, grad: Tensor) -> Grads:

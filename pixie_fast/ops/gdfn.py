@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
-from ..core.layout import new_map
+from ..core.layout import channels_last, new_map
 from ..core.precision import autocast_matrices, residual_stream
 from ..reference import functional
 from ..reference.functional import GDFNWeights
 from .checks import check_like, check_map, check_tensor
-from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .registration import Grads, call, custom_op, finished, gradients, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
 from .tiled import tiled
 
@@ -50,9 +50,11 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor, project_in: Tensor, dwconv:
 
 @custom_op("layer_norm_gdfn_backward")
 def backward(grad: Tensor, x: Tensor, weights: list[Tensor], needs: list[bool]) -> list[Tensor]:
-    from ..kernels.gdfn import Norm, gdfn_backward
+    from ..kernels import gdfn, gdfn_planar, planar
 
-    return present(gdfn_backward(grad, x, Norm(*weights[:2]), GDFNWeights(*weights[2:]), needs))
+    run = gdfn_planar.backward if planar.covers(x, weights[2], backward=True) else gdfn.gdfn_backward
+    grads = run(channels_last(grad), channels_last(x), gdfn.Norm(*weights[:2]), GDFNWeights(*weights[2:]), needs)
+    return finished(grads, weights)
 
 
 def derivative(ctx: Any, grad: Tensor) -> Grads:

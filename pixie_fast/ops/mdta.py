@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
-from ..core.layout import new_map
+from ..core.layout import channels_last, new_map
 from ..core.precision import autocast_matrices, residual_stream
 from ..reference import functional
 from ..reference.functional import MDTAWeights
 from .checks import check_map, check_mdta
-from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .registration import Grads, call, custom_op, finished, gradients, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
 from .tiled import tiled
 
@@ -54,9 +54,12 @@ def fake(x: Tensor, weight: Tensor, bias: Tensor, *weights: Tensor) -> tuple[Ten
 
 @custom_op("layer_norm_mdta_backward")
 def backward(grad: Tensor, x: Tensor, weights: list[Tensor], summary: Tensor, needs: list[bool]) -> list[Tensor]:
+    from ..kernels import mdta_planar, mdta_planar_backward
     from ..kernels.mdta_backward import Norm, mdta_backward
 
-    return present(mdta_backward(grad, x, Norm(*weights[:2]), MDTAWeights(*weights[2:]), summary, needs))
+    norm, layers = Norm(*weights[:2]), MDTAWeights(*weights[2:])
+    run = mdta_planar_backward.backward if mdta_planar.covers(x, layers, backward=True) else mdta_backward
+    return finished(run(channels_last(grad), channels_last(x), norm, layers, summary, needs), weights)
 
 
 def derivative(ctx: Any, grad: Tensor, _: None) -> Grads:

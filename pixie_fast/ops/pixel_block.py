@@ -13,7 +13,7 @@ from . import scc
 from .checks import check_like, check_map, check_tensor, check_whole_patches
 from .field import modulation_field
 from .modulate import gated_residual, rms_norm_modulate
-from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .registration import Grads, call, custom_op, finished, gradients, new_grads, present, save_all
 from .routing import ON_KERNELS, Route, route
 from .tiled import tiled
 
@@ -97,7 +97,7 @@ def backward(
 ) -> list[Tensor]:
     from ..kernels.dppb_backward import dppb_backward
 
-    return present(dppb_backward(grad, x, m, DPPBWeights.of(*weights), saved, needs))
+    return finished(dppb_backward(grad, x, m, DPPBWeights.of(*weights), saved, needs), weights)
 
 
 def derivative(ctx: Any, grad: Tensor, *_: None) -> Grads:

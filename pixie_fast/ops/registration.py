@@ -61,6 +61,13 @@ def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [x for x in tensors if x is not None]
 
 
+def finished(grads: Grads, weights: Sequence[Tensor]) -> list[Tensor]:
+    """What a backward op returns, from the gradients of its maps and the partial sums for its `weights`."""
+    from ..kernels.common.partial_sums import summed
+
+    return present(summed(grads, weights))
+
+
 def new_grads(maps: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
     """What a backward op returns, uninitialised: channels-last for maps, and contiguous for weights."""
     grads = [*map(new_map, maps), *(weight.new_empty(weight.shape) for weight in weights)]

@@ -10,7 +10,7 @@ from ..core.precision import autocast, autocast_matrices
 from ..reference import functional
 from ..reference.functional import PATCH, SCCWeights
 from .checks import check_map, check_mdta, check_patch, check_tensor, check_whole_patches
-from .registration import Grads, call, custom_op, gradients, new_grads, present, save_all
+from .registration import Grads, call, custom_op, finished, gradients, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
 
 MAX_ATTN_DIM = 64
@@ -66,7 +66,7 @@ def backward(
 ) -> list[Tensor]:
     from ..kernels.scc import scc_backward
 
-    return present(scc_backward(grad, x, SCCWeights(*weights), saved, patch, needs))
+    return finished(scc_backward(grad, x, SCCWeights(*weights), saved, patch, needs), weights)
 
 
 def derivative(ctx: Any, grad: Tensor, *_: None) -> Grads:
