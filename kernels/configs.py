@@ -25,7 +25,10 @@ COMMON: Rules = {
 SUM = {"programs": 512}
 PLANAR: Rules = {"": {"LANES": 8, "PACKED": 0}, "nvidia": {"PACKED": 1}, "amd": {"LANES": 16}}
 ROLLING: Rules = {"": {"CELL_W": 8, "STAGES": 2, "programs": 792}, "amd": {"CELL_W": 4}}
-PLANAR_BACKWARD: Rules = {"": {"STAGES": 3, "programs": 528, "apart": (0, 0, 0, 1)}}
+PLANAR_BACKWARD: Rules = {  # without Hopper's dots, each warp has its own rows only if a dot takes two positions
+    "": {"STAGES": 2, "RUN": 2, "programs": 528, "apart": (0, 0, 0, 1)},
+    "hopper": {"STAGES": (3, 3, 3, 2), "RUN": 8},
+}
 HEAD: Rules = {  # by the width of a head
     "": {"BLOCK_P": (64, 64, 64, 32), "num_warps": (4, 4, 8), **SUM},
     "cdna": {"num_warps": 4},  # its warps are twice as wide; four may use every register

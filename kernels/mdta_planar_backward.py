@@ -60,5 +60,5 @@ def backward(
         return *(None,) * 6, d_project
     d_cosines, d_temperature = softmax_backward(d_attention, weights.temperature, summary, needs[5])
     if any(needs[:5]):
-        sweeps.run(COSINES, 2 * block_h, heads, d_cosines, summary)
+        sweeps.run(COSINES, 2 * block_h, heads, d_cosines, summary, None)
     return *sweeps.finish(grad), d_temperature, d_project

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core.layout import new_map
 from .common.activations import centre, rms_normalise
 from .common.launch import cdiv, settings, splits
-from .common.packed import add, multiply, multiply_add, narrow, ones_where, working
+from .common.packed import add, as_words, from_words, multiply, multiply_add, narrow, ones_where, working
 from .common.places import pixels
 from .common.tiles import by_columns, dot, load_pixels, load_tile, load_vector, side_by_side, store_pixels, widen
 from .dconv import EPS, Norm
@@ -118,7 +118,8 @@ def split_pairs(x: tl.tensor, PAIR: tl.constexpr) -> tl.tuple:
 def join_pairs(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
     """The inverse of `split_pairs`."""
     both = tl.permute(tl.join(gates, values), (0, 3, 1, 2))
-    return tl.reshape(both, (2 * gates.shape[0] * gates.shape[1], gates.shape[2]))
+    both = tl.reshape(both, (2 * gates.shape[0] * gates.shape[1], gates.shape[2]))
+    return from_words(as_words(both), both)  # so that packed arithmetic pairs columns again
 
 
 @triton.constexpr_function

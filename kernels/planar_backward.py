@@ -7,7 +7,7 @@ What follows the Dconv is one of three `STEP`s, each with its `operands`:
 
 - `GATE`, of GDFN: a gate and a projection. (the result's gradient, the projection, its partial gradients or None)
 - `VALUES`, of MDTA: the same without the gate, and with a projection for each image.
-- `COSINES`, of MDTA: the cosines between a head's q and k. (their gradient, the summary)
+- `COSINES`, of MDTA: the cosines between a head's q and k. (their gradient, the summary, None)
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .common.activations import activate_with_slope
 from .common.launch import Grads, kernel, launch, new_sums, settings
-from .common.packed import as_words, from_words, multiply, multiply_add, narrow, ones_where, pair_sums
+from .common.packed import as_words, awaited, from_words, in_one_register, multiply, multiply_add, narrow, ones_where, pair_sums
 from .common.places import pixels
 from .common.tiles import by_columns, dot, load_pixels, store_tile
 from .dconv import Dconv, Norm, unpadded
@@ -35,19 +35,26 @@ MOST_ROWS = 64  # of a block: sixteen for each warp
 
 @triton.jit
 def block_outputs(
-    number: tl.tensor, STEP: tl.constexpr, GROUPS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr
+    number: tl.tensor,
+    STEP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> tl.tuple:
-    """The padded outputs that are the rows of a block, and which of them exist."""
+    """The padded outputs that are the rows of a block, and which exist; then the same in the stored weights."""
     row = tl.arange(0, ROWS)
     if STEP == GATE:
         within = number * (ROWS // 2) + row // (2 * PAIR) * PAIR + row % PAIR
-        return row // PAIR % 2 * PADDED + within, within < PADDED
+        output, exists = row // PAIR % 2 * PADDED + within, within < PADDED
     elif STEP == VALUES:
         within = number * ROWS + row
-        return 2 * GROUPS // 3 * PADDED + within, within < GROUPS // 3 * PADDED
+        output, exists = 2 * GROUPS // 3 * PADDED + within, within < GROUPS // 3 * PADDED
     else:
         within = row % (ROWS // 2)
-        return (row // (ROWS // 2) * (GROUPS // 3) + number) * PADDED + within, within < PADDED
+        output, exists = (row // (ROWS // 2) * (GROUPS // 3) + number) * PADDED + within, within < PADDED
+    stored, real = unpadded(output, GROUPS, GROUP, PADDED)
+    return output, exists, stored, real & exists
 
 
 @triton.jit
@@ -73,37 +80,60 @@ def cosines_matrix(
 
 
 @triton.jit
-def cell_row(corner: tl.tuple, down: tl.constexpr, HALO: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
-    """The pixels of the cells in the row `down` from `corner`. With a halo, a cell has eight positions."""
+def cell_row(
+    corner: tl.tuple, down: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, wanted: tl.tensor, LANES: tl.constexpr
+) -> tl.tuple:
+    """The pixels at `COUNT` positions of each cell, `down` from `corner`. None of them exists unless `wanted`."""
     image, top, left, height, width = corner
-    column = tl.arange(0, (8 if HALO else CELL_W) * LANES)
-    right = column % LANES * CELL_W + column // LANES - HALO
-    return pixels((image, top + down, left, tl.zeros_like(right), right, height, width))
+    column = tl.arange(0, COUNT * LANES)
+    right = column % LANES * CELL_W + column // LANES + FIRST
+    origin, offsets, inside = pixels((image, top + down, left, tl.zeros_like(right), right, height, width))
+    return origin, offsets, inside & wanted
 
 
 @triton.jit
-def products(pairs: tl.tuple) -> tl.tensor:
-    """The sum of the pairs' products."""
-    total = multiply(pairs[0][0], pairs[0][1])
-    for k in tl.static_range(1, len(pairs)):
-        total = multiply_add(pairs[k][0], pairs[k][1], total)
-    return total
+def pointwise_row(
+    matrix: tl.tensor,
+    x: tl.tensor,
+    corner: tl.tuple,
+    down: tl.constexpr,
+    HALO: tl.constexpr,
+    wanted: tl.tensor,
+    like: tl.tensor,
+    CHANNELS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tuple:
+    """A 1 x 1 convolution of a row of cells with their halos, by position. One dot takes `RUN` positions."""
+    LANES: tl.constexpr = like.shape[1]
+    row: tl.tuple = ()
+    for first in tl.static_range(-HALO, CELL_W + HALO, RUN):
+        at = cell_row(corner, down, first, 2 if CELL_W + HALO - first == 2 else RUN, wanted, LANES)
+        values = load_pixels(x, at, tl.arange(0, matrix.shape[1]), CHANNELS).to(matrix.dtype)
+        row += by_columns(narrow(dot(matrix, tl.trans(values), None, "ieee"), like), LANES)
+    return row[: CELL_W + 2 * HALO]
 
 
 @triton.jit
-def depthwise_row(rows: tl.tuple, taps: tl.tuple) -> tl.tuple:
-    """Three rows of positions through the nine taps. The result is two positions shorter."""
+def products(total: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """`total`, which may be None, plus the products of `a` and `b`."""
+    result = multiply(a[0], b[0]) if total is None else multiply_add(a[0], b[0], total)
+    for k in tl.static_range(1, len(a)):
+        result = multiply_add(a[k], b[k], result)
+    return result
+
+
+@triton.jit
+def tapped(sums: tl.tuple, row: tl.tuple, taps: tl.tuple) -> tl.tuple:
+    """`sums`, which may be None, plus a row of positions through three taps. They are two positions fewer."""
     result: tl.tuple = ()
-    for k in tl.static_range(len(rows[0]) - 2):
-        pairs: tl.tuple = ()
-        for tap in tl.static_range(9):
-            pairs += ((rows[tap // 3][k + tap % 3], taps[tap]),)
-        result += (products(pairs),)
+    for k in tl.static_range(len(row) - 2):
+        result += (products(None if sums is None else sums[k], row[k : k + 3], taps),)
     return result
 
 
 @triton.jit
 def carried(row: tl.tuple) -> tl.tuple:
+    """Each row goes through this on every trip: Triton loads nothing ahead in a loop that only passes a value on."""
     words: tl.tuple = ()
     for k in tl.static_range(len(row)):
         words += (as_words(row[k]),)
@@ -154,6 +184,7 @@ def dconv_planar_bwd_kernel(
     BLOCK_C: tl.constexpr,
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
+    RUN: tl.constexpr,
     LANES: tl.constexpr,
     PACKED: tl.constexpr,
     STAGES: tl.constexpr,
@@ -163,10 +194,12 @@ def dconv_planar_bwd_kernel(
     INPUTS: tl.constexpr = GROUP if STEP == GATE else CHANNELS  # of the projection
     program, number, channel = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS, tl.arange(0, BLOCK_C)
     image, left, top, end = program_strip(program, height, width, steps, CELL_W * LANES)
-    output, exists = block_outputs(number, STEP, GROUPS, PADDED, ROWS)
-    stored, real = unpadded(output, GROUPS, GROUP, PADDED)
-    real &= exists
+    output, exists, stored, real = block_outputs(number, STEP, GROUPS, GROUP, PADDED, ROWS)
     weights, taps = load_filters(pointwise, depthwise, stored, real, CHANNELS, BLOCK_C, PACKED)
+    paired: tl.tuple = ()
+    for tap in tl.static_range(0, 8, 2):
+        paired += in_one_register(taps[tap], taps[tap + 1], steps >> 31)
+    taps = paired + taps[8:]
     if STEP == COSINES:
         matrix, factor = cosines_matrix(operands, image * BLOCKS + number, real, DTYPE, ROWS // 2)
         column = left + tl.arange(0, LANES)[None, :] * CELL_W - 1
@@ -176,57 +209,53 @@ def dconv_planar_bwd_kernel(
 
     zeros = tl.zeros((ROWS, LANES), taps[0].dtype)
     above = repeated(carried(repeated(zeros, CELL_W + 4)), 2)  # rows of the hidden map
-    d_above = repeated(carried(repeated(zeros, CELL_W + 2)), 2)  # and of the gradient of the Dconv's result
+    d_sums = repeated(carried(repeated(zeros, CELL_W)), 2)  # and unfinished rows of its gradient
     d_taps = repeated(pair_sums(zeros), 9)
     d_weights, d_matrix = repeated(tl.zeros((ROWS, BLOCK_C), tl.float32), 2)
     for y in tl.range(top - 2, end + 2, num_stages=STAGES):
-        corner = (image, y, left, height, width)
-        inputs = tl.trans(load_pixels(normed, cell_row(corner, 0, 2, LANES), channel, CHANNELS))
-        newest = by_columns(narrow(dot(weights, inputs, None, "ieee"), zeros), LANES)
+        corner, own = (image, y, left, height, width), (y > top) & (y <= end)
+        newest = pointwise_row(weights, normed, corner, 0, 2, True, zeros, CHANNELS, RUN)
         hidden = (restored(above[0], zeros), restored(above[1], zeros), newest)
-        above, result = (above[1], carried(newest)), depthwise_row(hidden, taps)
+        above = (carried(hidden[1]), carried(newest))
+        result = tapped(tapped(tapped(None, hidden[0], taps[:3]), hidden[1], taps[3:6]), newest, taps[6:])
 
         if STEP == COSINES:
             inside: tl.tuple = ()
             for k in tl.static_range(CELL_W + 2):
                 wanted = (column + k >= 0) & (column + k < width) & (y > 0) & (y <= height) & (y >= top)
                 inside += (multiply(result[k], ones_where(wanted, zeros)).to(DTYPE),)
-            both = abreast(inside + repeated(tl.zeros((ROWS, LANES), DTYPE), 2))
-            d_result = by_columns(narrow(dot(matrix, both, None, "ieee") * factor, zeros), LANES)[: CELL_W + 2]
+            inside += repeated(tl.zeros((ROWS, LANES), DTYPE), 2 if RUN > CELL_W else 0)
+            d_result: tl.tuple = ()
+            for k in tl.static_range(0, CELL_W + 2, RUN):
+                both = abreast(inside[k : min(k + RUN, len(inside))])
+                d_result += by_columns(narrow(dot(matrix, both, None, "ieee") * factor, zeros), LANES)
+            d_result = d_result[: CELL_W + 2]
         else:
-            origin, offsets, there = cell_row(corner, -1, 1, LANES)
-            there &= (tl.arange(0, 8 * LANES) < (CELL_W + 2) * LANES) & (y >= top)
-            d_out = tl.trans(load_pixels(operands[0], (origin, offsets, there), channel, CHANNELS).to(DTYPE))
-            d_result = by_columns(narrow(dot(matrix, d_out, None, "ieee"), zeros), LANES)[: CELL_W + 2]
+            d_result = pointwise_row(matrix, operands[0], corner, -1, 1, y >= top, zeros, CHANNELS, RUN)
             if STEP == GATE:
                 result, d_result = through_gate(result, d_result, DTYPE)
             if operands[2] is not None:
-                origin, offsets, there = cell_row(corner, -1, 0, LANES)
-                d_own = load_pixels(operands[0], (origin, offsets, there & (y > top) & (y <= end)), channel, CHANNELS)
-                d_matrix = dot(abreast(result[1 : CELL_W + 1]), d_own.to(DTYPE), d_matrix, "ieee")
+                d_own = load_pixels(operands[0], cell_row(corner, -1, 0, CELL_W, own, LANES), channel, CHANNELS)
+                d_matrix = awaited(dot(abreast(result[1 : CELL_W + 1]), d_own.to(DTYPE), d_matrix, "ieee"))
 
         # Upside down and backwards, the taps are those of the transposed convolution.
-        d_rows = (restored(d_above[0], zeros), restored(d_above[1], zeros), d_result)
-        d_above, backwards = (d_above[1], carried(d_result)), taps[8:]
-        for tap in tl.static_range(7, -1, -1):
-            backwards += (taps[tap],)
-        d_row = abreast(depthwise_row(d_rows, backwards)).to(DTYPE)
-        origin, offsets, there = cell_row(corner, -2, 0, LANES)
-        at = (origin, offsets, there & (y - 2 >= top))
+        d_row = abreast(tapped(restored(d_sums[0], zeros), d_result, (taps[2], taps[1], taps[0]))).to(DTYPE)
+        d_sums = (
+            carried(tapped(restored(d_sums[1], zeros), d_result, (taps[5], taps[4], taps[3]))),
+            carried(tapped(None, d_result, (taps[8], taps[7], taps[6]))),
+        )
+        at = cell_row(corner, -2, 0, CELL_W, y - 2 >= top, LANES)
         if d_hidden is not None:
             pointers = (
-                d_hidden + origin * OUTPUTS + (offsets.to(tl.int64)[:, None] * OUTPUTS + output)
+                d_hidden + at[0] * OUTPUTS + (at[1].to(tl.int64)[:, None] * OUTPUTS + output)
             )
             tl.store(pointers, tl.trans(d_row), mask=at[2][:, None] & exists[None, :])
         if d_pointwise is not None:
-            d_weights = dot(d_row, load_pixels(normed, at, channel, CHANNELS), d_weights, "ieee")
+            d_weights = awaited(dot(d_row, load_pixels(normed, at, channel, CHANNELS), d_weights, "ieee"))
         if d_depthwise is not None:
-            own = ((y > top) & (y <= end)).to(tl.float32)
             for tap in tl.static_range(9):
-                pairs: tl.tuple = ()
-                for k in tl.static_range(1, CELL_W + 1):
-                    pairs += ((d_result[k], hidden[tap // 3][k + tap % 3]),)
-                d_taps = d_taps[1:] + (d_taps[0] + own * pair_sums(products(pairs)),)  # noqa: RUF005
+                share = products(None, d_result[1 : CELL_W + 1], hidden[tap // 3][1 + tap % 3 : CELL_W + 1 + tap % 3])
+                d_taps = d_taps[1:] + (d_taps[0] + own.to(tl.float32) * pair_sums(share),)  # noqa: RUF005
 
     partial = program % count * batch + image
     if d_pointwise is not None:
@@ -234,10 +263,9 @@ def dconv_planar_bwd_kernel(
     if d_depthwise is not None:
         for tap in tl.static_range(9):
             tl.store(d_depthwise + (partial * (GROUPS * GROUP) + stored) * 9 + tap, tl.sum(d_taps[tap], 1), mask=real)
-    if STEP != COSINES:
-        if operands[2] is not None:
-            once = (STEP == VALUES) | (stored < GROUP)
-            tl.store(operands[2] + partial * (CHANNELS * INPUTS) + entries, d_matrix, mask=used & once[:, None])
+    if operands[2] is not None:
+        once = (STEP == VALUES) | (stored < GROUP)
+        tl.store(operands[2] + partial * (CHANNELS * INPUTS) + entries, d_matrix, mask=used & once[:, None])
 
 
 class Sweeps:
@@ -256,18 +284,19 @@ class Sweeps:
         return new_sums(self.normed, self.count * self.normed.shape[0], size)
 
     def run(self, step: Any, rows: int, blocks: int, *operands: Tensor | None) -> None:
-        """Where a block's sums for two matrices would spill, the projection's gradient has a launch of its own."""
+        """Where all of a block's sums would spill, those of the projection and the taps have a launch `apart`."""
         config, batch, dconv = dict(self.config), self.normed.shape[0], self.dconv
-        outputs = (self.d_hidden, self.d_pointwise, self.d_depthwise)
-        jobs = [(operands, outputs)]
-        if config.pop("apart") and step is not COSINES and operands[2] is not None and self.d_pointwise is not None:
-            jobs = [(operands, (None, None, None)), ((*operands[:2], None), outputs)]
+        jobs = [(operands, (self.d_hidden, self.d_pointwise, self.d_depthwise))]
+        if config.pop("apart") and self.d_pointwise is not None:
+            jobs = [((*operands[:2], None), (self.d_hidden, self.d_pointwise, None))]
+            if self.d_depthwise is not None or operands[2] is not None:
+                jobs.append((operands, (None, None, self.d_depthwise)))
         for operands, outputs in jobs:
             launch(
                 dconv_planar_bwd_kernel, (batch * self.count * blocks,),
                 self.normed, dconv.pointwise, dconv.depthwise, operands, *outputs, batch, self.count, *self.extent,
                 STEP=step.value, BLOCK_C=dconv.block_c, BLOCKS=blocks, ROWS=rows, **dconv.sizes,
-                **config | {"num_warps": rows // 16},
+                **config | {"num_warps": rows // 16, "RUN": config["RUN"] if rows == MOST_ROWS else 2},
             )  # fmt: skip
 
     def finish(self, grad: Tensor) -> Grads:

@@ -146,3 +146,24 @@ def is_positive(positive: tl.tensor) -> tl.tensor:
         return binary("min", steep, one)
     else:
         return tl.minimum(widen(steep), 1.0).to(positive.dtype)
+
+
+@triton.jit
+def awaited(total: tl.tensor) -> tl.tensor:
+    """A dot's sum, finished. If one is left running while registers change, ptxas makes every dot of the loop wait."""
+    if is_native("mov", tl.float16):
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+    else:
+        return total
+
+
+@triton.jit
+def in_one_register(a: tl.tensor, b: tl.tensor, zero: tl.tensor) -> tl.tuple:
+    """`a` and `b`, as halves of the same registers. The compiler must not know that `zero` is, or it parts them."""
+    if is_native("mov", a.dtype):
+        asm: tl.constexpr = "{.reg .b32 w; mov.b32 w, {$2, $3}; xor.b32 w, w, $4; mov.b32 {$0, $1}, w;}"
+        halves = [a.to(tl.int16, bitcast=True), b.to(tl.int16, bitcast=True), zero]
+        low, high = tl.inline_asm_elementwise(asm, "=h,=h,h,h,r", halves, (tl.int16, tl.int16), True, 1)
+        return low.to(a.dtype, bitcast=True), high.to(a.dtype, bitcast=True)
+    else:
+        return a, b
