@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch.utils._pytree import tree_leaves
+
 from .compiler import build, examine
 from .traffic import Launch
 
@@ -73,7 +75,8 @@ def estimate(launch: Launch) -> Cost:
 def run_scalars(ir: str, launch: Launch) -> tuple[dict[Line, int], int]:
     """The trips of each source loop, and the bytes that one program loads and stores."""
     locations = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", ir, re.MULTILINE))
-    values = {f"%{name}": x for name, x in zip(launch.kernel.arg_names, launch.args, strict=False) if type(x) is int}
+    numbers = [x for x in tree_leaves(launch.args) if type(x) is int]
+    values = dict(zip(re.findall(r"(%[\w.]+): i(?:32|64)\b", ir[ir.index("tt.func") :]), numbers, strict=False))
     grid = dict(zip("xyz", (*launch.grid, 1, 1), strict=False))
     trips: dict[Line, int] = {}
     regions: list[int | None] = []  # the trips of each open region that is a loop

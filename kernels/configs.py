@@ -105,12 +105,9 @@ RULES: dict[str, list[Rules]] = {
         }
     ],
     "dconv": [  # the route: past these widths, a planar tile does not fit on the chip
-        {
-            "": {"planar": 0, "planar_backward": 0},
-            "nvidia 16": {"planar": (1, 1, 1, 1, 0), "planar_backward": (1, 1, 1, 1, 0)},
-            "cdna 16": {"planar": (1, 1, 0)},
-        }
+        {"": {"planar": 0}, "nvidia 16": {"planar": (1, 1, 1, 1, 0)}, "cdna 16": {"planar": (1, 1, 0)}}
     ],
+    "dconv_bwd": [{"": {"planar": 0}, "ampere 16": {"planar": (1, 1, 0)}, "hopper 16": {"planar": (1, 1, 1, 1, 0)}}],
     "gdfn_planar": [
         PLANAR,
         {
@@ -200,6 +197,7 @@ USUAL = [*each(num_warps=(4, 8), num_stages=(1, 2, 3)), *LIMITS]
 PROGRAMS = each(programs=(264, 396, 528, 792, 1056, 2112))
 STRIPS = [*together("TOKENS num_warps", (4, 4), (8, 4), (8, 8)), *each(num_stages=(1, 2, 3)), *LIMITS]
 ROLLS = [*each(CELL_W=(4, 8), STAGES=(1, 2, 3)), *LIMITS, *PROGRAMS]
+ROLLS_BACK = [*each(STAGES=(1, 2, 3), RUN=(2, 4, 8), apart=(0, 1)), *PROGRAMS]
 SUMS = [*each(BLOCK_P=(32, 64, 128)), *USUAL, *PROGRAMS]
 
 # The changes that the search tries, for the costliest kernels first.
@@ -218,6 +216,9 @@ MOVES: dict[str, list[Settings]] = {
     "mdta_planar_gram": [*ROLLS, *each(stores_norm=(0, 1))],
     "mdta_planar_apply": ROLLS,
     "dppb_compress": [*STRIPS, *each(slice_bytes=(0, 32768, 65536)), *PROGRAMS],
+    "dconv_bwd": each(planar=(0, 1)),
+    "gdfn_planar_bwd": ROLLS_BACK,
+    "mdta_planar_bwd": ROLLS_BACK,
     "dconv_depthwise_bwd": [*SUMS, *each(BLOCK_O=(16, 32, 64))],
     "dppb_step_bwd": [*USUAL, *each(BLOCK_H=(16, 32, 64))],
     "gdfn_gate_bwd": [*SUMS, *each(BLOCK_H=(16, 32))],

@@ -172,7 +172,7 @@ def store_sum(
 
 
 def covers(x: Tensor, pointwise: Tensor, backward: bool = False) -> bool:
-    return bool(settings("dconv", pointwise, x.shape[1])["planar_backward" if backward else "planar"])
+    return bool(settings("dconv_bwd" if backward else "dconv", pointwise, x.shape[1])["planar"])
 
 
 def strips(x: Tensor, config: dict[str, Any], programs_each: int = 1) -> tuple[int, tuple[int, int, int]]:

@@ -19,7 +19,17 @@ from torch import Tensor
 
 from .common.activations import activate_with_slope
 from .common.launch import Grads, kernel, launch, new_sums, settings
-from .common.packed import as_words, awaited, from_words, in_one_register, multiply, multiply_add, narrow, ones_where, pair_sums
+from .common.packed import (
+    as_words,
+    awaited,
+    from_words,
+    in_one_register,
+    multiply,
+    multiply_add,
+    narrow,
+    ones_where,
+    pair_sums,
+)
 from .common.places import pixels
 from .common.tiles import by_columns, dot, load_pixels, store_tile
 from .dconv import Dconv, Norm, unpadded
@@ -81,7 +91,12 @@ def cosines_matrix(
 
 @triton.jit
 def cell_row(
-    corner: tl.tuple, down: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, wanted: tl.tensor, LANES: tl.constexpr
+    corner: tl.tuple,
+    down: tl.constexpr,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    wanted: tl.tensor,
+    LANES: tl.constexpr,
 ) -> tl.tuple:
     """The pixels at `COUNT` positions of each cell, `down` from `corner`. None of them exists unless `wanted`."""
     image, top, left, height, width = corner
@@ -246,9 +261,7 @@ def dconv_planar_bwd_kernel(
         )
         at = cell_row(corner, -2, 0, CELL_W, y - 2 >= top, LANES)
         if d_hidden is not None:
-            pointers = (
-                d_hidden + at[0] * OUTPUTS + (at[1].to(tl.int64)[:, None] * OUTPUTS + output)
-            )
+            pointers = d_hidden + at[0] * OUTPUTS + (at[1].to(tl.int64)[:, None] * OUTPUTS + output)
             tl.store(pointers, tl.trans(d_row), mask=at[2][:, None] & exists[None, :])
         if d_pointwise is not None:
             d_weights = awaited(dot(d_row, load_pixels(normed, at, channel, CHANNELS), d_weights, "ieee"))

@@ -32,6 +32,7 @@ OTHERS = [
 SMALL_KERNELS = ("add_partials", "mdta_mix", "mdta_softmax")
 NO_DOTS = (*SMALL_KERNELS, "rms_norm", "gated_residual", "bias_gelu", "field_knots_kernel", "field_tokens")
 NO_DOTS += ("layer_norm", "rotary")
+NVIDIA_ONLY = {"dconv_planar_bwd_kernel", "mdta_mix_bwd_kernel"}
 
 
 def compile_all(target, jobs):
@@ -63,7 +64,7 @@ def all_kernels():
 def test_every_kernel_in_bf16(target):
     found = compile_all(target, [("bf16", *job) for job in (*OPS, WIDE_DPPB, WIDE_BLOCK, ENCODER)])
     assert_fits(found, target, "bf16")
-    assert {x["kernel"] for x in found} == all_kernels()
+    assert {x["kernel"] for x in found} >= all_kernels() - (set() if is_nvidia(target) else NVIDIA_ONLY)
 
 
 def test_a_new_size_compiles_nothing():

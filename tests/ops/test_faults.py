@@ -77,8 +77,9 @@ def test_any_strides_and_nothing_is_written_to(op, launches):
 
 
 @every_op
-def test_empty_batch(op, launches):
-    check(small(op, batch=0), FP32)
+@pytest.mark.parametrize("mode", ["fp32", "bf16"])
+def test_empty_batch(op, mode, launches):
+    check(small(op, batch=0), MODES[mode])
 
 
 @every_op
@@ -116,10 +117,14 @@ def test_sums_of_squares_do_not_overflow_in_fp16(backend, launches):
         assert (got[name] - want).norm() <= 0.02 * want.norm(), name
 
 
-@pytest.mark.parametrize("op", slow_for(SMALL, "dppb"))
-def test_each_gradient_alone(op, launches):
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [pytest.param(op, torch.float32, marks=[pytest.mark.slow] * (op == "dppb")) for op in SMALL]
+    + [("layer_norm_mdta", torch.bfloat16), ("layer_norm_gdfn", torch.bfloat16)],
+)
+def test_each_gradient_alone(op, dtype, launches):
     """With all else frozen it is unchanged, and less is launched, or less is moved, for it."""
-    case = small(op)
+    case = small(op).to(dtype)
     module, inputs, leaves = leaves_of(case)
     out = module(*inputs)
     grad = torch.randn_like(out)

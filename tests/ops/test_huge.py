@@ -4,6 +4,7 @@ import mmap
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from bench import cases, traffic
 from pixie_fast.tuning.parity import MODES
@@ -45,7 +46,7 @@ def test_last_program_of_each_launch_stays_in_bounds(op, size):
     torch.use_deterministic_algorithms(False)
     furthest = 0
     for launch in huge(op, *size).kernels:
-        args = [reserve(x) if isinstance(x, torch.Tensor) else x for x in launch.args]
+        args = tree_map_only(torch.Tensor, reserve, launch.args)
         with interpreter.last_program() as work:
             launch.kernel[launch.grid](*args, **launch.settings)
         furthest = max(furthest, work.furthest_element)
@@ -62,8 +63,7 @@ def test_last_image_of_a_huge_batch(op, launches):
     case = cases.CASES[op](1, 512, 512, 32).to(DEVICE, torch.bfloat16)
     batch = 2**31 // (512 * 512 * 32) + 2
     inputs = [x.expand(batch, -1, -1, -1).contiguous(memory_format=torch.channels_last) for x in case.inputs.values()]
-    differentiable = not op.startswith("layer_norm")  # their backward stores three maps of 5.5 times the size
-    out = case.fast().requires_grad_(False)(*(x.requires_grad_(differentiable) for x in inputs))
-    grads = torch.autograd.grad(out, inputs, out.detach()) if differentiable else ()
+    out = case.fast().requires_grad_(False)(*(x.requires_grad_() for x in inputs))
+    grads = torch.autograd.grad(out, inputs, out.detach())
     for result in (out, *grads):
         assert result[0].isfinite().all() and torch.equal(result[-1], result[0])

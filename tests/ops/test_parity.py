@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import pixie_fast
 from bench import cases
-from pixie_fast.kernels import planar
+from pixie_fast.kernels import planar, planar_backward
 from pixie_fast.kernels.common import launch
 from pixie_fast.tuning.parity import MODES, check
 
@@ -40,9 +40,9 @@ KERNELS = {
     "layer_norm_gdfn": DCONV_BACKWARD | {"gdfn_fwd_kernel", "gdfn_gate_bwd_kernel"},
     "dppb": KNOTS | SCC | {"dppb_compress_kernel", "dppb_ffn_kernel", "dppb_step_bwd_kernel", "ffn_weight_bwd_kernel"},
 }
-STORED = {"mdta_gram_kernel", "mdta_apply_kernel", "gdfn_fwd_kernel"}  # in 16 bits, these take their place:
-PLANAR = {
-    "layer_norm_mdta": {"mdta_planar_gram_kernel", "mdta_mix_kernel", "mdta_planar_apply_kernel"},
+SHARED = {"dconv_pointwise_bwd_kernel", "mdta_softmax_kernel", "mdta_softmax_bwd_kernel"}  # by both routes
+PLANAR = {  # in 16 bits, these take the place of the others
+    "layer_norm_mdta": {f"mdta_{name}_kernel" for name in ("planar_gram", "mix", "planar_apply", "mix_bwd")},
     "layer_norm_gdfn": {"gdfn_planar_kernel"},
 }
 FP32, BF16 = MODES["fp32"], MODES["bf16"]
@@ -57,9 +57,11 @@ def run(case, mode=FP32, **options):
 @pytest.mark.parametrize("mode", MODES)
 def test_kernels(op, mode, launches, long_loops):
     run(cases.CASES[op](*TYPICAL[op]), MODES[mode])
-    planar_route = op in PLANAR and "16" in mode
-    assert KERNELS[op] - (STORED if planar_route else set()) <= set(launches)
-    assert not planar_route or (PLANAR[op] <= set(launches) and not STORED & set(launches))
+    if op in PLANAR and "16" in mode:
+        assert KERNELS[op] & set(launches) == KERNELS[op] & SHARED
+        assert PLANAR[op] | {"dconv_planar_bwd_kernel"} <= set(launches)
+    else:
+        assert KERNELS[op] <= set(launches)
 
 
 @every_op
@@ -111,9 +113,26 @@ def test_planar_route_to_fp32_precision(op, family, batch, height, width, half, 
     """It only runs in 16 bits, whose bound is too loose to show a small fault."""
     if DEVICE.type == "cpu":
         monkeypatch.setattr(launch, "family", lambda device: family)
-    monkeypatch.setattr(planar, "covers", lambda x, pointwise: True)
+    monkeypatch.setattr(planar, "covers", lambda x, pointwise, backward=False: not backward)
     run(cases.CASES[op](batch, height, width, 2 * half, 2), backward=False)
-    assert PLANAR[op] <= set(launches)
+    assert {name for name in PLANAR[op] if "bwd" not in name} <= set(launches)
+
+
+@pytest.mark.parametrize(
+    ("op", "size", "settings"),
+    [
+        ("layer_norm_mdta", (2, 8, 33, 20, 2), {"RUN": 8}),
+        ("layer_norm_gdfn", (2, 8, 33, 14), {"RUN": 2}),
+        ("layer_norm_gdfn", (1, 2, 3, 5), {"RUN": 4, "apart": 1}),
+        pytest.param("layer_norm_mdta", (1, 9, 37, 72, 3), {"RUN": 4, "apart": 1}, marks=pytest.mark.slow),
+        pytest.param("layer_norm_mdta", (1, 1, 70, 32, 1), {"RUN": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_planar_backward_to_fp32_precision(op, size, settings, launches, monkeypatch):
+    monkeypatch.setattr(planar, "covers", lambda x, pointwise, backward=False: backward)
+    monkeypatch.setattr(planar_backward, "settings", lambda *key: launch.settings(*key) | settings | {"PACKED": 0})
+    run(cases.CASES[op](*size))
+    assert "dconv_planar_bwd_kernel" in launches
 
 
 @pytest.mark.parametrize(
@@ -122,7 +141,7 @@ def test_planar_route_to_fp32_precision(op, family, batch, height, width, half, 
 @pytest.mark.parametrize("mode", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 def test_restormer_widths(channels, heads, mode, launches):
     run(cases.denoising_block(1, 4, 11, channels, heads), MODES[mode])
-    assert (KERNELS["layer_norm_mdta"] | KERNELS["layer_norm_gdfn"]) - STORED <= set(launches)
+    assert KERNELS["layer_norm_mdta"] <= set(launches)
 
 
 @pytest.mark.parametrize(
