@@ -28,6 +28,7 @@ def count(name: str, compile_kernels: bool) -> dict[str, Any]:
         case = CASES[name](*SIZE)
     backward = name != "model_with_encoder"  # the encoder has none
     with mock.patch.object(F, "scaled_dot_product_attention", fused_attention):
+        traffic.trace(case, MODES["bf16"], backward=False)  # a first call also does what is done once
         traces = {
             side: traffic.trace(case, MODES["bf16"], fast=side == "fast", backward=backward)
             for side in ("fast", "eager")

@@ -84,7 +84,8 @@ RULES: dict[str, list[Rules]] = {
                 "RESIDENT": (1, 1, 1, 0),
                 "BLOCK_H": 64,
                 "num_stages": (2, 2, 2, 1),
-                "maxnreg": (128, 128, 168, 0),
+                "PARK": (0, 0, 0, 1),
+                "maxnreg": (128, 128, 255, 0),
             },
         },
     ],
@@ -165,8 +166,8 @@ RULES: dict[str, list[Rules]] = {
     ],
 }
 
-# RDNA 3's dots keep two copies of each operand, in half the registers that a lane has on CDNA.
-SHORT_ROW = {"TOKENS": 2, "num_warps": (4, 4, 8), "BLOCK_H": 16}
+# A lane of RDNA has half the registers that it has on CDNA.
+SHORT_ROW: dict[str, int | tuple[int, ...]] = {"TOKENS": 2, "num_warps": (4, 4, 8), "BLOCK_H": 16}
 RDNA: dict[str, dict[str, int | tuple[int, ...]]] = {
     "scc": {"BLOCK_T": 32},
     "dppb_compress": {"slice_bytes": 0},

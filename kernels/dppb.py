@@ -270,6 +270,6 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
     second["RESIDENT"] = second["RESIDENT"] and second["HIDDEN"] <= 4 * second["BLOCK_C"]
     launch_rows(
         dppb_ffn_kernel, m, second, x, knots, *update, *ffn_arguments(weights), out,
-        keeps_weights=second["RESIDENT"] or update[1] is not None,
+        keeps_weights=bool(second["RESIDENT"]) or update[1] is not None,
     )  # fmt: skip
     return out, *saved

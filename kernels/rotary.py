@@ -2,13 +2,26 @@
 
 import math
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from .common.launch import block, cdiv, kernel, launch, settings
 from .common.tiles import load_tile, load_vector, store_tile, widen
 
-TURN = tl.constexpr(2 * math.pi)
+PI = tl.constexpr(math.pi)
+
+
+@triton.jit
+def cos_and_sin(turns: tl.tensor) -> tl.tuple:
+    """From the series of half the angle. `tl.sin` keeps a table in local memory, for huge angles."""
+    half = PI * (turns - tl.floor(turns + 0.5))
+    cos, sin = tl.full(half.shape, 1.0, tl.float32), tl.full(half.shape, 1.0, tl.float32)
+    for n in tl.static_range(14, 0, -2):
+        cos = 1.0 - cos * half * half * (1.0 / (n * (n - 1)))
+        sin = 1.0 - sin * half * half * (1.0 / (n * (n + 1)))
+    sin *= half
+    return 1.0 - 2.0 * sin * sin, 2.0 * sin * cos
 
 
 @kernel
@@ -30,8 +43,7 @@ def rotary_kernel(
     token = index + (index // (height * width) + 1) * prefix
     row, column = (2 * (index // width % height) + 1) / height - 1, (2 * (index % width) + 1) / width - 1
     coordinate = tl.where((lane < HALF // 2)[None, :], row[:, None], column[:, None])
-    angle = TURN * coordinate / load_vector(periods, lane % (HALF // 2), HALF // 2)
-    cos, sin = tl.cos(angle), tl.sin(angle)
+    cos, sin = cos_and_sin(coordinate / load_vector(periods, lane % (HALF // 2), HALF // 2))
     for head in range(2 * HEADS):
         first = qkv + head * (2 * HALF)
         x = widen(load_tile(first, token, index < count, lane, HALF, PITCH))

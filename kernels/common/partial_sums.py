@@ -1,6 +1,7 @@
 """Sums across programs, without atomics: each writes an fp32 partial sum, and these are added in a fixed order."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -55,10 +56,11 @@ def add_partials(partials: Sequence[Tensor], outs: Sequence[Tensor], rows: int =
     usual, long = settings("add_partials", partials[0]), settings("add_long_partials", partials[0])
     tiles = [long if few or size >= LONG else usual for size in columns]
     blocks = tuple([tile["BLOCK"] for tile in tiles])
+    config: dict[str, Any] = usual | {"BLOCK": blocks, "BLOCK_PARTS": tuple([tile["BLOCK_PARTS"] for tile in tiles])}
     launch(
         add_partials_kernel, (sum([-(-out.numel() // block) for out, block in zip(outs, blocks, strict=True)]),),
         tuple(partials), tuple(outs), tuple([16 * x.shape[0] for x in partials]), rows, COLUMNS=columns,
-        **usual | {"BLOCK": blocks, "BLOCK_PARTS": tuple([tile["BLOCK_PARTS"] for tile in tiles])},
+        **config,
     )  # fmt: skip
 
 
