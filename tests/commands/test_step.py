@@ -5,13 +5,18 @@ from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import pixie_fast
 from pixie_fast.training import prompts, replay
+from pixie_fast.training.batches import Batch
+from pixie_fast.training.loss import Loss
+from pixie_fast.training.processes import Processes
 from pixie_fast.training.recipe import Recipe
 from pixie_fast.training.state import State
 from pixie_fast.training.step import Step
@@ -138,6 +143,26 @@ def test_a_run_stops_for_skipped_steps_that_ended_before_they_were_read(train, l
         options = [*TINY, *SHALLOW, "--holdout=0", "--steps=30", f"--save-minutes={minutes}"]
         assert "20 steps, up to 22" in command("train", lol, "-o", run, *options, fails=True)
         assert_same(state(run), before)
+
+
+def test_gradients_are_sent_to_other_processes_while_backward_runs(tmp_path, monkeypatch):
+    def send(state, bucket):
+        early.append(model.stem.weight.grad is None)
+        return allreduce_hook(state, bucket)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, recipe, early = pixie_fast.PixIE(width=8, prompted=False, denoise=False), Recipe(lpips=0), []
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        wrapped = Processes(0, 2, torch.device("cpu")).wrap(model)
+        wrapped.register_comm_hook(None, send)
+        step = Step(State(model, recipe), wrapped, Loss(recipe), None, bf16=False)
+        for _ in range(2):  # the first shows DDP the order of the gradients
+            early.clear()
+            step.work(step.begin(Batch({"low": torch.rand(1, 3, 16, 16), "target": torch.rand(1, 3, 16, 16)})))
+    finally:
+        dist.destroy_process_group()
+    assert early[0] and not early[-1]
 
 
 def test_the_rules_are_torchs_own(monkeypatch):
