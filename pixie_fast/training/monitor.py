@@ -33,7 +33,6 @@ class Monitor:
 
     def report(self, entries: Sequence[Entry]) -> None:
         for step, losses in entries:
-            self.bar.update()
             if losses is None:
                 self.bar.write(f"Step {step} was skipped: its loss or gradient is not finite")
             else:

@@ -101,6 +101,8 @@ def take_steps(
     ledger = Ledger()
     for done, batch in zip(steps, batches, strict=True):
         ledger.add(step := done + 1, take(batch))
+        if monitor is not None:
+            monitor.bar.update()
         all_read = step % CURVE_STEPS == 0 or step % validate_every == 0 or step == steps.stop
         if not all_read and (monitor is None or not monitor.is_save_due()):
             continue

@@ -52,6 +52,5 @@ def test_a_small_model_on_the_kernels_follows_the_references_curve(launches):
     assert not launches and want[-4:].mean() < 0.5 * want[:4].mean()
     torch.testing.assert_close(curve(copy.deepcopy(model).double(), targets.double()), want, rtol=1e-4, atol=0)
     got = curve(pixie_fast.fuse(model), targets)
-    print("DIFF", (got / want - 1).abs().max())
-    torch.testing.assert_close(got, want, rtol=1e-3, atol=0)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=0)
     assert sum("bwd" in name for name in set(launches)) >= 4
