@@ -58,7 +58,7 @@ RULES: dict[str, list[Rules]] = {
     "add_long_partials": [{"": {"BLOCK_PARTS": 4, "BLOCK": 512}}],
     "pointwise": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4)}}],
     "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
-    "rotary": [{"": {"BLOCK_T": 16}}],
+    "rotary": [{"": {"BLOCK_T": 32}}],
     "field_knots": [TOKEN_GRID],
     "field_tokens_bwd": [TOKEN_GRID],
     "field_fwd": [FIELD],
@@ -70,7 +70,7 @@ RULES: dict[str, list[Rules]] = {
             "": {"EYE": 0},
             "16": {"TOKENS": (8, 8, 8, 4), "num_warps": 8},
             "32": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4)},
-            "nvidia 16": {"maxnreg": 128},
+            "nvidia 16": {"maxnreg": (128, 128, 0)},
             "hopper 16": {"TOKENS": 8, "slice_bytes": 65536, "maxnreg": (128, 128, 128, 0)},
             "cdna": {"num_warps": 4},
         },
@@ -94,6 +94,7 @@ RULES: dict[str, list[Rules]] = {
         {
             "": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4, 8), "BLOCK_H": 32},
             "32": {"num_stages": 1},
+            "ampere 16": {"num_stages": (2, 1, 2)},
             "cdna": {"num_warps": 4},
         }
     ],
@@ -176,10 +177,10 @@ RDNA: dict[str, dict[str, int | tuple[int, ...]]] = {
     "dppb_step_bwd": {**SHORT_ROW, "num_warps": (8, 8, 4, 8)},
     "ffn_weight_bwd": {"BLOCK_P": (32, 32, 16), "BLOCK_H": (32, 32, 32, 16), "num_warps": 8},
     "dconv_pointwise": {"BLOCK_P": (64, 64, 32, 32, 16), "BLOCK_O": 32},
-    "gdfn_gate_bwd": {"BLOCK_P": (64, 64, 32, 32, 16), "num_warps": 8},
+    "gdfn_gate_bwd": {"BLOCK_P": (64, 64, 32, 32, 32, 16), "num_warps": 8},
     "field_knots_bwd": {"BLOCK_C": (16, 32)},
     "mdta_apply_bwd": {"BLOCK_P": 32, "BLOCK_C": 32, "num_warps": 8},
-    "mdta_qkv_bwd": {"BLOCK_P": 32, "num_warps": 8},
+    "mdta_qkv_bwd": {"BLOCK_P": 32, "BLOCK_C": 32, "num_warps": 8},
 }
 for name, rules in RULES.items():
     rules.append({"rdna": {"num_stages": 1, **RDNA.get(name, {})}})

@@ -67,7 +67,10 @@ def test_peak_memory_above_4_megapixels(backend, size, mode, budget):
 
 
 def test_backward_traffic():
-    assert moved(trace("model").backward) <= moved(trace("model", fast=False).backward) / 3
+    backward = trace("model").backward
+    assert moved(backward) <= moved(trace("model", fast=False).backward) / 4
+    assert len(backward) <= 500
+    assert moved(trace("denoising_block").backward) / PASS <= 36
 
 
 def test_the_field_op_never_builds_the_upsampled_map():
