@@ -45,7 +45,7 @@ ROW: Rules = {  # of the kernels that hold a row of a strip through the FFN
     "cdna": {"num_warps": 4},
 }
 SWEEP: Rules = {  # `slice_bytes` is the largest slice of SCC's weights that a program keeps
-    "": {"PACKED": 0, "slice_bytes": 32768, "programs": 2048},
+    "": {"PACKED": 0, "slice_bytes": 32768, "programs": 528},
     "nvidia": {"PACKED": 1},
     "amd": {"slice_bytes": (32768, 32768, 0)},
 }
@@ -67,7 +67,6 @@ RULES: dict[str, list[Rules]] = {
     "dppb_compress": [
         SWEEP,
         {
-            "": {"EYE": 0},
             "16": {"TOKENS": (8, 8, 8, 4), "num_warps": 8},
             "32": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4)},
             "nvidia 16": {"maxnreg": (128, 128, 0)},

@@ -120,7 +120,6 @@ def dppb_compress_kernel(
     BLOCK_C: tl.constexpr,
     BLOCK_D: tl.constexpr,
     WARPS: tl.constexpr,
-    EYE: tl.constexpr,
     PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -140,13 +139,9 @@ def dppb_compress_kernel(
         folded, used = folded_index(line, within, CHANNELS, BLOCK_C, PATCH)
         pointers = compress + folded + lane[None, :, None] * (PATCH * PATCH * CHANNELS)
         weights = tl.load(pointers, mask=used & (lane < DIM)[None, :, None], other=0.0)
-    eye = (channel[:, None] == channel[None, :]).to(x.dtype.element_ty)
     for token_row in range(first, end):
         at, row = open_row(knots, strip, image, token_row * PATCH + line, PATCH)
-        values = load_pixels(x, at, channel, CHANNELS)
-        if EYE:
-            values = narrow(tl.dot(values, eye), values)
-        values = working(values, x.dtype.element_ty, PACKED)
+        values = working(load_pixels(x, at, channel, CHANNELS), x.dtype.element_ty, PACKED)
         u = modulate(values, row, 0, CHANNELS, 6, PRECISION).to(knots.dtype.element_ty)
         if compress is None:
             store_pixels(u, out, at, channel, CHANNELS)

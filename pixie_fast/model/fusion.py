@@ -1,5 +1,6 @@
 """The residual, from each scale's refined map: `up`, the concatenation and `fusion`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def on_kernels(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tenso
         return tile.conv(ops.bias_gelu(tile.conv(x, first), first_bias), last, last_bias)
 
     tiles = for_inference(maps[0], CELL) if is_large(maps[0]) else [whole(maps[0], CELL)]
-    return joined(head, tiles, maps, [*ups, *map(autocast, weights)])
+    return joined(head, wide_cat, tiles, maps, [*ups, *map(autocast, weights)])
 
 
 def in_tiles(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tensor:
@@ -49,28 +50,39 @@ def in_tiles(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tensor:
         return shuffle(tile.conv(gelu_(tile.conv(x, first, first_bias)), last, last_bias, stride=2), 2)
 
     last = folds.unshuffled(weights[2], folds.tap_shifts(weights[2])), weights[3].repeat_interleave(4)
-    return joined(head, for_inference(maps[0], CELL), maps, [*ups, *map(prepared, (*weights[:2], *last))])
+    shared = [*ups, *map(prepared, (*weights[:2], *last))]
+    return joined(head, torch.cat, for_inference(maps[0], CELL), maps, shared)
 
 
-def joined(head: Callable[..., Tensor], tiles: list[Tile], maps: list[Tensor], weights: list[Tensor]) -> Tensor:
+def joined(
+    head: Callable[..., Tensor],
+    cat: Callable[..., Tensor],
+    tiles: list[Tile],
+    maps: list[Tensor],
+    weights: list[Tensor],
+) -> Tensor:
     """`head` on the three maps at full resolution, side by side. The first two weights are those of `up`."""
 
     def step(tile: Tile, fine: Tensor, middle: Tensor, coarse: Tensor, *weights: Tensor) -> Tensor:
         parts = [fine, tile.conv(middle, weights[0]), tile.conv(coarse, weights[1])]
-        x = concatenated([shuffled(part, 2**s) for s, part in enumerate(parts)])
+        x = cat([shuffled(part, 2**s) for s, part in enumerate(parts)], -1)
         del parts
         return head(tile, tile.trim(as_map(x.flatten(4, 6).flatten(1, 3)), CELL - 2), *weights[2:])
 
     return sweep(step, tiles, list(zip(maps, (Cut(4, 4), Cut(2, 3), Cut(1, 2)), strict=True)), weights, Cut(CELL))
 
 
-def concatenated(parts: list[Tensor]) -> Tensor:
-    """Along the last axis. A GPU copies strided tensors by the element, so it gets elements of 16 bytes."""
-    x = parts[0]
-    whole = all(part.dtype == x.dtype and part.stride(-1) == 1 and not part.requires_grad for part in parts)
-    if x.is_cuda and whole and x.shape[-1] * x.element_size() % 16 == 0:
-        return torch.cat([part.view(torch.complex128) for part in parts], -1).view(x.dtype)
-    return torch.cat(parts, -1)
+def wide_cat(parts: list[Tensor], axis: int) -> Tensor:
+    """`torch.cat`. A GPU copies a strided tensor by the element, so where it can, this makes them 16 bytes wide."""
+    dtype, size = parts[0].dtype, parts[0].element_size()
+
+    def fits(x: Tensor) -> bool:
+        steps = (x.shape[-1], x.storage_offset(), *x.stride()[:-1])
+        return x.dtype == dtype and not x.requires_grad and x.stride(-1) == 1 and math.gcd(*steps) * size % 16 == 0
+
+    if all(map(fits, parts)):
+        return torch.cat([x.view(torch.complex128) for x in parts], axis).view(dtype)
+    return torch.cat(parts, axis)
 
 
 def shuffled(x: Tensor, factor: int) -> Tensor:
