@@ -44,13 +44,18 @@ ROW: Rules = {  # of the kernels that hold a row of a strip through the FFN
     "hopper 16": {"TOKENS": 8, "num_warps": 8, "BLOCK_H": (32, 32, 32, 16)},
     "cdna": {"num_warps": 4},
 }
-SWEEP: Rules = {  # `slice_bytes` is the largest slice of SCC's weights that a program keeps
-    "": {"PACKED": 0, "slice_bytes": 32768, "programs": 528},
-    "nvidia": {"PACKED": 1},
+SWEEP: Rules = {"": {"PACKED": 0, "programs": 528}, "nvidia": {"PACKED": 1}}
+SLICE: Rules = {  # the largest slice of SCC's weights that a program keeps
+    "": {"slice_bytes": 32768},
     "amd": {"slice_bytes": (32768, 32768, 0)},
 }
 FIELD: Rules = {"16": {"BLOCK_C": (16, 32, 64)}, "32": {"BLOCK_C": (16, 32)}, "": {"num_stages": 3}}
-TOKEN_GRID: Rules = {"": {"BLOCK_T": 32, "BLOCK_C": (16, 32)}}
+SWEEP_BACK: Rules = {
+    "": {"programs": 264, "num_warps": (8, 8, 4)},
+    "hopper 16": {"num_warps": (8, 8, 8, 4)},
+    "cdna": {"num_warps": 4},
+    "32": {"num_stages": 1},
+}
 
 # A kernel's lists of rules apply in turn, after `COMMON`.
 RULES: dict[str, list[Rules]] = {
@@ -59,13 +64,14 @@ RULES: dict[str, list[Rules]] = {
     "pointwise": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4)}}],
     "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
     "rotary": [{"": {"BLOCK_T": 32}}],
-    "field_knots": [TOKEN_GRID],
-    "field_tokens_bwd": [TOKEN_GRID],
+    "field_knots": [{"": {"BLOCK_T": 32, "BLOCK_C": (16, 32)}}],
+    "field_tokens_bwd": [{"": {"BLOCK_T": 16, "BLOCK_C": (16, 32), "STAGES": 1, "num_warps": 2}}],
     "field_fwd": [FIELD],
-    "field_knots_bwd": [FIELD],
+    "field_terms_bwd": [FIELD],
     "scc": [{"": {"BLOCK_T": 64, "num_stages": 3, **SUM}, "16": {"BLOCK_R": 128}, "32": {"BLOCK_R": 64}}],
     "dppb_compress": [
         SWEEP,
+        SLICE,
         {
             "16": {"TOKENS": (8, 8, 8, 4), "num_warps": 8},
             "32": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4)},
@@ -76,6 +82,7 @@ RULES: dict[str, list[Rules]] = {
     ],
     "dppb_ffn": [
         SWEEP,
+        SLICE,
         ROW,
         {
             "": {"RESIDENT": 0, "PARK": (0, 0, 1)},
@@ -88,21 +95,23 @@ RULES: dict[str, list[Rules]] = {
             },
         },
     ],
-    "dppb_ffn_bwd": [ROW, {"32": {"num_stages": 1}}],
-    "dppb_step_bwd": [
+    "dppb_bwd": [{"": {"TOKENS": (8, 8, 2)}, "hopper 16": {"TOKENS": (8, 8, 8, 4)}}],  # for all three sweeps
+    "dppb_ffn_bwd": [
+        SWEEP,
+        SWEEP_BACK,
         {
-            "": {"TOKENS": (8, 8, 2), "num_warps": (8, 8, 4, 8), "BLOCK_H": 32},
-            "32": {"num_stages": 1},
-            "ampere 16": {"num_stages": (2, 1, 2)},
-            "cdna": {"num_warps": 4},
-        }
+            "": {"RESIDENT": 0, "sums": (1, 1, 0), "PARK": (0, 0, 1), "TWICE": (0, 0, 0, 1), "BLOCK_H": 32},
+            "hopper 16": {"RESIDENT": (1, 1, 1, 0), "BLOCK_H": (64, 128, 64, 32), "num_stages": (2, 2, 2, 1)},
+        },
     ],
+    "dppb_expand_bwd": [SWEEP, SLICE, SWEEP_BACK, {"": {"BLOCK_C": 32}}],
+    "dppb_compress_bwd": [SWEEP, SLICE, SWEEP_BACK, {"hopper 16": {"num_warps": 8, "num_stages": (2, 2, 1)}}],
     "ffn_weight_bwd": [
         {
-            "": {"BLOCK_P": (64, 64, 32, 16), "num_stages": 3, **SUM},
+            "": {"BLOCK_P": (64, 64, 32, 16), "num_stages": 3, "PACKED": 0, **SUM},
             "16": {"BLOCK_H": 64},
             "32": {"BLOCK_H": 32},
-            "nvidia 16": {"BLOCK_H": (64, 64, 64, 128), "num_warps": (4, 4, 4, 8)},
+            "nvidia 16": {"BLOCK_H": (64, 64, 64, 128), "num_warps": (4, 4, 4, 8), "PACKED": 1},
         }
     ],
     "dconv": [  # the route: past these widths, a planar tile does not fit on the chip
@@ -172,12 +181,14 @@ RDNA: dict[str, dict[str, int | tuple[int, ...]]] = {
     "scc": {"BLOCK_T": 32},
     "dppb_compress": {"slice_bytes": 0},
     "dppb_ffn": {**SHORT_ROW, "slice_bytes": 0},
-    "dppb_ffn_bwd": {**SHORT_ROW},
-    "dppb_step_bwd": {**SHORT_ROW, "num_warps": (8, 8, 4, 8)},
+    "dppb_bwd": {"TOKENS": 2},
+    "dppb_ffn_bwd": {"num_warps": (4, 4, 8), "BLOCK_H": 16},
+    "dppb_expand_bwd": {"num_warps": 4, "slice_bytes": 0},
+    "dppb_compress_bwd": {"num_warps": (4, 4, 8), "slice_bytes": 0},
     "ffn_weight_bwd": {"BLOCK_P": (32, 32, 16), "BLOCK_H": (32, 32, 32, 16), "num_warps": 8},
     "dconv_pointwise": {"BLOCK_P": (64, 64, 32, 32, 16), "BLOCK_O": 32},
     "gdfn_gate_bwd": {"BLOCK_P": (64, 64, 32, 32, 32, 16), "num_warps": 8},
-    "field_knots_bwd": {"BLOCK_C": (16, 32)},
+    "field_terms_bwd": {"BLOCK_C": (16, 32)},
     "mdta_apply_bwd": {"BLOCK_P": 32, "BLOCK_C": 32, "num_warps": 8},
     "mdta_qkv_bwd": {"BLOCK_P": 32, "BLOCK_C": 32, "num_warps": 8},
 }
@@ -199,6 +210,7 @@ PROGRAMS = each(programs=(264, 396, 528, 792, 1056, 2112))
 STRIPS = [*together("TOKENS num_warps", (4, 4), (8, 4), (8, 8)), *each(num_stages=(1, 2, 3)), *LIMITS]
 ROLLS = [*each(CELL_W=(4, 8), STAGES=(1, 2, 3)), *LIMITS, *PROGRAMS]
 ROLLS_BACK = [*each(STAGES=(1, 2, 3), RUN=(2, 4, 8), apart=(0, 1)), *PROGRAMS]
+SWEEPS_BACK = [*each(num_stages=(1, 2, 3), programs=(132, 264, 528)), *LIMITS]
 SUMS = [*each(BLOCK_P=(32, 64, 128)), *USUAL, *PROGRAMS]
 
 # The changes that the search tries, for the costliest kernels first.
@@ -221,12 +233,14 @@ MOVES: dict[str, list[Settings]] = {
     "gdfn_planar_bwd": ROLLS_BACK,
     "mdta_planar_bwd": ROLLS_BACK,
     "dconv_depthwise_bwd": [*SUMS, *each(BLOCK_O=(16, 32, 64))],
-    "dppb_step_bwd": [*USUAL, *each(BLOCK_H=(16, 32, 64))],
+    "dppb_ffn_bwd": [*SWEEPS_BACK, *each(BLOCK_H=(32, 64, 128), RESIDENT=(0, 1), sums=(0, 1))],
+    "dppb_compress_bwd": SWEEPS_BACK,
+    "dppb_expand_bwd": [*SWEEPS_BACK, *each(BLOCK_C=(32, 64))],
+    "field_tokens_bwd": each(BLOCK_T=(8, 16, 32), BLOCK_C=(32, 64), STAGES=(1, 3, 5)),
     "gdfn_gate_bwd": [*SUMS, *each(BLOCK_H=(16, 32))],
     "dconv_pointwise_bwd": [*SUMS, *each(BLOCK_O=(32, 64))],
     "dconv_pointwise": [*each(BLOCK_P=(32, 64, 128), BLOCK_O=(32, 64)), *USUAL],
     "ffn_weight_bwd": SUMS,
-    "dppb_ffn_bwd": [*STRIPS, *each(BLOCK_H=(16, 32, 64))],
     "mdta_qkv_bwd": [*each(BLOCK_P=(32, 64, 128)), *USUAL],
     "gdfn_fwd": [*each(BLOCK_P=(32, 64, 128), BLOCK_H=(16, 32)), *USUAL],
     "mdta_gram": SUMS,

@@ -82,13 +82,22 @@ def program_rows(
 
 @triton.jit
 def folded_index(
-    line: tl.tensor, index: tl.tensor, CHANNELS: tl.constexpr, BLOCK_C: tl.constexpr, PATCH: tl.constexpr
+    line: tl.tensor,
+    index: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    PATCH: tl.constexpr,
+    first: tl.tensor = 0,
 ) -> tl.tuple:
-    """Where the padded values `index` of row `line` of a patch lie in the folded patch, and which are not padding."""
+    """Where the padded values `index` of row `line` of a patch lie in the folded patch, and which are not padding.
+
+    They are those of a block of channels from `first`.
+    """
     if CHANNELS == BLOCK_C:
         return line * (PATCH * CHANNELS) + index, index >= 0
     else:
-        return (line * PATCH + index // BLOCK_C) * CHANNELS + index % BLOCK_C, index % BLOCK_C < CHANNELS
+        channel = first + index % BLOCK_C
+        return (line * PATCH + index // BLOCK_C) * CHANNELS + channel, channel < CHANNELS
 
 
 @triton.jit
@@ -165,6 +174,7 @@ def dppb_ffn_kernel(
     fc2_bias: tl.tensor,
     hidden: int,
     out: tl.tensor,
+    between: tl.tensor,  # out: the attention step's result, for backward; or None
     batch: int,
     height: int,
     width: int,
@@ -209,8 +219,8 @@ def dppb_ffn_kernel(
         values = working(load_pixels(x, at, channel, CHANNELS), x.dtype.element_ty, PACKED)
         if update is not None:
             values = add_gated(values, attended.to(values.dtype), row, 0, CHANNELS, CHUNKS, PRECISION)
-        if PARK:
-            store_pixels(values, out, at, channel, CHANNELS)
+        if PARK or between is not None:
+            store_pixels(values, out if between is None else between, at, channel, CHANNELS)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION).to(knots.dtype.element_ty)
         total = tl.zeros(u.shape, tl.float32)
         for k in tl.static_range(len(blocks)):
@@ -222,7 +232,7 @@ def dppb_ffn_kernel(
         result = add(narrow(total, values), load_vector(fc2_bias, channel, CHANNELS).to(values.dtype))
         if PARK:
             tl.debug_barrier()
-            values = load_pixels(out, at, channel, CHANNELS).to(values.dtype)
+            values = load_pixels(out if between is None else between, at, channel, CHANNELS).to(values.dtype)
         values = add_gated(values, result, row, SCALE + 2, CHANNELS, CHUNKS, PRECISION)
         store_pixels(values, out, at, channel, CHANNELS)
 
@@ -242,8 +252,8 @@ def launch_rows(kernel: Any, m: Tensor, config: dict[str, Any], *args: Any, keep
     launch(kernel, (across * cdiv(height, steps),), *args, batch, height, width, steps, **config)
 
 
-def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ...]:
-    """The result, then what SCC's backward needs. The dots run in the dtype of `m`."""
+def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights, keep: bool) -> tuple[Tensor, ...]:
+    """The result, what SCC's backward needs, and if `keep` the map between the steps. The dots run in the dtype of `m`."""
     x, out, knots = channels_last(x), new_map(x), tabulate(m, *weights.smooth, PATCH)
     dim = 1 if weights.attention is None else weights.attention.compress_bias.shape[0]
     first, second = (row_settings(name, x, m) | {"DIM": dim, "BLOCK_D": block(dim)} for name in SWEEPS)
@@ -263,8 +273,9 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights) -> tuple[Tensor, ..
         update = (saved[1], *scc.weights[6:]) if expands else (scc.expand(saved[1]), None, None)
     second["HIDDEN"] = weights.fc1_bias.shape[0]
     second["RESIDENT"] = second["RESIDENT"] and second["HIDDEN"] <= 4 * second["BLOCK_C"]
+    between = new_map(x) if keep and weights.attention is not None else None
     launch_rows(
-        dppb_ffn_kernel, m, second, x, knots, *update, *ffn_arguments(weights), out,
+        dppb_ffn_kernel, m, second, x, knots, *update, *ffn_arguments(weights), out, between,
         keeps_weights=bool(second["RESIDENT"]) or update[1] is not None,
     )  # fmt: skip
-    return out, *saved
+    return (out, *saved) if between is None else (out, *saved, between)

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.functional import DPPBWeights
-from .common.activations import activate, gelu
+from .common.activations import activate, activate_with_slope
 from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, settings, splits
-from .common.packed import add, narrow, working
+from .common.packed import add, multiply, narrow, working
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_tile
 
 
@@ -52,26 +52,53 @@ def add_block(
 
 
 @triton.jit
-def ffn_and_grad(
+def hidden_and_grad(
     u: tl.tensor,
     d_out: tl.tensor,
-    weights: tl.tuple,
-    CHANNELS: tl.constexpr,
+    block: tl.tuple,
     HIDDEN: tl.constexpr,
-    BLOCK_H: tl.constexpr,
+    PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """The FFN of a tile and, unless `d_out` is None, the gradient of `u`."""
-    channel = tl.arange(0, u.shape[1])
-    u = u.to(weights[0].dtype.element_ty)
-    out, d_u = tl.zeros(u.shape, tl.float32), tl.zeros(u.shape, tl.float32)
-    for first in range(0, weights[4], BLOCK_H):
-        fc1, bias, fc2 = hidden_block(weights, first + tl.arange(0, BLOCK_H), channel, CHANNELS, HIDDEN)
-        active, slope = gelu(dot(u, tl.trans(fc1), tl.broadcast_to(bias, (u.shape[0], BLOCK_H)), PRECISION), u.dtype)
-        out = dot(active, tl.trans(fc2), out, PRECISION)
-        if d_out is not None:
-            d_u = dot(dot(d_out, fc2, None, PRECISION) * slope, fc1, d_u, PRECISION)
-    return out + load_vector(weights[3], channel, CHANNELS), d_u
+    """One block of hidden channels after GELU, and their gradient before it."""
+    fc1, fc2, biases, hidden = block
+    bias = working(load_vector(biases, hidden, HIDDEN), fc1.dtype, PACKED)
+    active, slope = activate_with_slope(add(narrow(dot(u, fc1, None, PRECISION), bias), bias), fc1.dtype)
+    return active.to(u.dtype), multiply(narrow(dot(d_out, tl.trans(fc2), None, PRECISION), slope), slope).to(u.dtype)
+
+
+@triton.jit
+def no_weight_grads(BLOCK_C: tl.constexpr, BLOCK_H: tl.constexpr) -> tl.tuple:
+    """Sums for one block's share of the four weights. A bias's is a product with ones, so it has a dot's 16 columns."""
+    matrix = tl.zeros((BLOCK_H, BLOCK_C), tl.float32)
+    return matrix, tl.zeros((BLOCK_H, 16), tl.float32), matrix, tl.zeros((BLOCK_C, 16), tl.float32)
+
+
+@triton.jit
+def add_weight_grads(
+    sums: tl.tuple, u: tl.tensor, d_out: tl.tensor, active: tl.tensor, d_hidden: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tuple:
+    """`active` and `d_hidden` are `[hidden, pixels]`."""
+    ones = tl.full((u.shape[0], 16), 1.0, u.dtype)
+    first = dot(d_hidden, u, sums[0], PRECISION), dot(d_hidden, ones, sums[1], PRECISION)
+    return first + (dot(active, d_out, sums[2], PRECISION), dot(tl.trans(d_out), ones, sums[3], PRECISION))  # noqa: RUF005
+
+
+@triton.jit
+def store_weight_grads(
+    sums: tl.tuple, partials: tl.tuple, part: tl.tensor, first: tl.tensor, CHANNELS: tl.constexpr, HIDDEN: tl.constexpr
+) -> None:
+    """Each of `partials` is `[parts, ...]`, or None. The block starts at hidden channel `first`."""
+    hidden, channel, column = first + tl.arange(0, sums[0].shape[0]), tl.arange(0, sums[0].shape[1]), tl.arange(0, 16)
+    if partials[0] is not None:
+        store_tile(sums[0], partials[0], part * HIDDEN + hidden, hidden < HIDDEN, channel, CHANNELS)
+    if partials[1] is not None:
+        store_tile(sums[1], partials[1], part * HIDDEN + hidden, hidden < HIDDEN, column, 1)
+    if partials[2] is not None:
+        store_tile(tl.trans(sums[2]), partials[2], part * CHANNELS + channel, channel < CHANNELS, hidden, HIDDEN)
+    if partials[3] is not None:
+        if first == 0:
+            store_tile(sums[3], partials[3], part * CHANNELS + channel, channel < CHANNELS, column, 1)
 
 
 @kernel
@@ -81,16 +108,14 @@ def ffn_weight_bwd_kernel(
     fc1_weight: tl.tensor,
     fc1_bias: tl.tensor,
     fc2_weight: tl.tensor,
-    d_fc1_weight: tl.tensor,  # this and the next three are [splits, ...], or None
-    d_fc1_bias: tl.tensor,
-    d_fc2_weight: tl.tensor,
-    d_fc2_bias: tl.tensor,
+    partials: tl.tuple,
     count: int,
     CHANNELS: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_H: tl.constexpr,
+    PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """A program keeps one block of hidden channels, and recomputes it for its share of the pixels.
@@ -99,29 +124,16 @@ def ffn_weight_bwd_kernel(
     """
     hidden, channel, split = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_C), tl.program_id(1)
     fc1, bias, fc2 = hidden_block((fc1_weight, fc1_bias, fc2_weight), hidden, channel, CHANNELS, HIDDEN)
-    d_fc1 = tl.zeros((BLOCK_H, BLOCK_C), tl.float32)
-    d_fc2 = tl.zeros((BLOCK_H, BLOCK_C), tl.float32)
-    d_bias = tl.zeros((BLOCK_H,), tl.float32)
-    d_out_total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    bias, sums = working(tl.trans(bias), fc1.dtype, PACKED), no_weight_grads(BLOCK_C, BLOCK_H)
     for tile in range(split, tl.cdiv(count, BLOCK_P), tl.num_programs(1)):
         first, pixel = tl.cast(tile, tl.int64) * BLOCK_P, tl.arange(0, BLOCK_P)
         at = (first, pixel, pixel < count - tile * BLOCK_P)
         values, d_out = load_pixels(u, at, channel, CHANNELS), load_pixels(grad, at, channel, CHANNELS)
-        active, slope = gelu(dot(fc1, tl.trans(values), None, PRECISION) + tl.trans(bias), values.dtype)
-        d_fc2 = dot(active, d_out, d_fc2, PRECISION)
-        d_hidden = dot(tl.trans(fc2), tl.trans(d_out), None, PRECISION) * slope
-        d_fc1 = dot(d_hidden, values, d_fc1, PRECISION)
-        d_bias += tl.sum(d_hidden, 1)
-        d_out_total += d_out.to(tl.float32)
-    if d_fc1_weight is not None:
-        store_tile(d_fc1, d_fc1_weight, split * HIDDEN + hidden, hidden < HIDDEN, channel, CHANNELS)
-    if d_fc1_bias is not None:
-        tl.store(d_fc1_bias + split * HIDDEN + hidden, d_bias, mask=hidden < HIDDEN)
-    if d_fc2_weight is not None:
-        store_tile(tl.trans(d_fc2), d_fc2_weight, split * CHANNELS + channel, channel < CHANNELS, hidden, HIDDEN)
-    if d_fc2_bias is not None:
-        mask = (channel < CHANNELS) & (tl.program_id(0) == 0)
-        tl.store(d_fc2_bias + split * CHANNELS + channel, tl.sum(d_out_total, 0), mask=mask)
+        before = add(narrow(dot(fc1, tl.trans(values), None, PRECISION), bias), bias)
+        active, slope = activate_with_slope(before, fc1.dtype)
+        d_hidden = multiply(narrow(dot(tl.trans(fc2), tl.trans(d_out), None, PRECISION), slope), slope)
+        sums = add_weight_grads(sums, values, d_out, active, d_hidden, PRECISION)
+    store_weight_grads(sums, partials, split, tl.program_id(0) * BLOCK_H, CHANNELS, HIDDEN)
 
 
 def ffn_arguments(weights: DPPBWeights) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
@@ -129,14 +141,18 @@ def ffn_arguments(weights: DPPBWeights) -> tuple[Tensor, Tensor, Tensor, Tensor,
     return fc1_weight, fc1_bias, fc2_weight, fc2_bias, fc1_weight.shape[0]
 
 
+def new_weight_grads(weights: Sequence[Tensor], parts: int, needs: Sequence[bool]) -> Grads:
+    return tuple([new_sums(w, parts, w.numel()) if need else None for w, need in zip(weights, needs, strict=True)])
+
+
 def ffn_weight_grads(u: Tensor, grad: Tensor, weights: Sequence[Tensor], needs: Sequence[bool]) -> Grads:
     """The gradients of the four weights, from the FFN's input and the gradient of its output."""
     (hidden, channels), config = weights[0].shape[:2], settings("ffn_weight_bwd", u, u.shape[1])
     count, blocks = u.numel() // channels, cdiv(hidden, config["BLOCK_H"])
     programs = splits(cdiv(count, 8 * config["BLOCK_P"]), blocks, config)
-    partials = [new_sums(u, programs, w.numel()) if need else None for w, need in zip(weights, needs, strict=True)]
+    partials = new_weight_grads(weights, programs, needs)
     launch(
-        ffn_weight_bwd_kernel, (blocks, programs), u, grad, *weights[:3], *partials, count,
+        ffn_weight_bwd_kernel, (blocks, programs), u, grad, *weights[:3], partials, count,
         CHANNELS=channels, HIDDEN=hidden, BLOCK_C=block(channels), PRECISION=precision(u), **config,
     )  # fmt: skip
-    return tuple(partials)
+    return partials

@@ -149,8 +149,8 @@ def scc_weight_bwd_kernel(
 class Compaction:
     """One SCC on channels-last maps of `shape`. Its dots run in the dtype of its weights.
 
-    Forward is `compress`, `mix`, `expand`; backward is `tokens_backward`, `input_grad`, `compress_grads`. A DPPB
-    does some of these steps in its own kernels.
+    Forward is `compress`, `mix`, `expand`; backward is `expand_backward`, `mix_backward`, `input_grad`,
+    `compress_grads`. A DPPB does some of these steps in its own kernels.
     """
 
     def __init__(self, shape: tuple[int, ...], weights: SCCWeights, patch: int) -> None:
@@ -179,19 +179,22 @@ class Compaction:
     def expand(self, mixed: Tensor) -> Tensor:
         return self.to_patches(mixed, self.weights.expand_weight, self.weights.expand_bias, expand=True)
 
-    def tokens_backward(
-        self, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]
-    ) -> tuple[Tensor | None, Grads]:
-        """The gradient of the tokens, if the input or `compress` needs it, and those of the last six weights."""
-        tokens, mixed, summary = saved
+    def expand_backward(self, grad: Tensor, mixed: Tensor, needs: Sequence[bool]) -> tuple[Tensor | None, Grads]:
+        """Partial sums of the gradient of `mixed`, and of the last two weights'. `needs` is for x and all eight."""
         d_expand = self.outer_product(grad, mixed, *self.weights[6:], needs[7:], expand=True)
-        if not any(needs[:7]):
-            return None, (None, None, None, None, *d_expand)
-        partials = self.to_tokens(grad, self.weights.expand_weight, expand=True)
+        return self.to_tokens(grad, self.weights.expand_weight, expand=True) if any(needs[:7]) else None, d_expand
+
+    def mix_backward(
+        self, partials: Tensor | None, saved: Sequence[Tensor], needs: Sequence[bool]
+    ) -> tuple[Tensor | None, Grads]:
+        """The gradient of the tokens, if the input or `compress` needs it, and those of MDTA's weights."""
+        if partials is None:
+            return None, (None,) * 4
+        tokens, mixed, summary = saved[:3]
         add_partials([partials], [d_mixed := new_map(mixed)], self.tokens, few=True)
         mdta_needs = (any(needs[:3]), False, False, *needs[3:7])
         d_tokens, _, _, *d_mdta = mdta_backward(d_mixed, tokens, None, self.weights.mdta, summary, mdta_needs)
-        return d_tokens, (*d_mdta, *d_expand)
+        return d_tokens, tuple(d_mdta)
 
     def input_grad(self, d_tokens: Tensor) -> Tensor:
         return self.to_patches(d_tokens, self.weights.compress_weight, None, expand=False)
@@ -251,6 +254,7 @@ def scc_backward(
 ) -> Grads:
     """The gradients of `x` and of the eight weights."""
     scc = Compaction(x.shape, weights, patch)
-    d_tokens, d_rest = scc.tokens_backward(channels_last(grad), saved, needs)
+    d_mixed, d_expand = scc.expand_backward(channels_last(grad), saved[1], needs)
+    d_tokens, d_mdta = scc.mix_backward(d_mixed, saved, needs)
     d_x = scc.input_grad(d_tokens) if needs[0] and d_tokens is not None else None
-    return d_x, *scc.compress_grads(x, d_tokens, needs[1:3]), *d_rest
+    return d_x, *scc.compress_grads(x, d_tokens, needs[1:3]), *d_mdta, *d_expand

@@ -39,7 +39,7 @@ def forward(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
 def backward(grad: Tensor, m: Tensor, weight: Tensor, bias: Tensor, patch: int, needs: list[bool]) -> list[Tensor]:
     from ..kernels.field_backward import field_backward
 
-    return finished(field_backward(grad, m, weight, bias, patch, needs), [weight, bias])
+    return finished(field_backward(grad, m, weight, patch, needs), [weight, bias])
 
 
 def derivative(ctx: Any, grad: Tensor) -> Grads:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import portable
@@ -28,7 +29,8 @@ def dppb(x: Tensor, m: Tensor, weights: DPPBWeights) -> Tensor:
     if (way := route("dppb", x, m, *flat)) in ON_KERNELS:
         dim = 0 if attention is None else attention.compress_bias.shape[0]
         if continuous and x.shape[1] <= MAX_CHANNELS and dim <= scc.MAX_ATTN_DIM:
-            return call(forward, residual_stream(x), autocast(m), *autocast_matrices(x, flat))[0]
+            keep = torch.is_grad_enabled() and any(t.requires_grad for t in present([x, m, *flat]))
+            return call(forward, residual_stream(x), autocast(m), *autocast_matrices(x, flat), keep)[0]
         return step_by_step(x, m, weights)
     if way is Route.COMPILED_TILES:
         return tiled("dppb", [residual_stream(x), m], present(flat)) if continuous else step_by_step(x, m, weights)
@@ -75,20 +77,25 @@ def forward(
     x: Tensor, m: Tensor, smooth: Tensor, smooth_bias: Tensor, fc1: Tensor, fc1_bias: Tensor, fc2: Tensor,
     fc2_bias: Tensor, compress: Tensor | None, compress_bias: Tensor | None, qkv: Tensor | None, dwconv: Tensor | None,
     temperature: Tensor | None, project: Tensor | None, expand: Tensor | None, expand_bias: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The result, then what `scc_attention` keeps for backward. With no attention, those are empty."""
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The result, what `scc_attention` keeps, and if `keep` the map between the steps. What is missing is empty."""
     from ..kernels.dppb import dppb_forward
 
     attention = compress, compress_bias, qkv, dwconv, temperature, project, expand, expand_bias
-    out, *saved = dppb_forward(x, m, DPPBWeights.of(smooth, smooth_bias, fc1, fc1_bias, fc2, fc2_bias, *attention))
-    return out, *(saved or [x.new_empty(0) for _ in range(3)])  # type: ignore[return-value]
+    weights = DPPBWeights.of(smooth, smooth_bias, fc1, fc1_bias, fc2, fc2_bias, *attention)
+    return filled(dppb_forward(x, m, weights, keep))
+
+
+def filled(results: tuple[Tensor, ...]) -> Any:
+    return *results, *[results[0].new_empty(0) for _ in range(5 - len(results))]
 
 
 @forward.register_fake
-def fake(x: Tensor, m: Tensor, *weights: Tensor | None) -> tuple[Tensor, ...]:
-    if weights[6] is None:
-        return new_map(x), *(x.new_empty(0) for _ in range(3))
-    return scc.fake(x, *weights[6:], PATCH)
+def fake(x: Tensor, m: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    if rest[6] is None:
+        return filled((new_map(x),))
+    return filled((*scc.fake(x, *rest[6:14], PATCH), *[new_map(x)] * rest[14]))
 
 
 @custom_op("dppb_backward")
@@ -103,8 +110,9 @@ def backward(
 def derivative(ctx: Any, grad: Tensor, *_: None) -> Grads:
     x, m, *rest = ctx.saved_tensors
     if rest[6] is None:
-        return *gradients(backward, ctx.needs_input_grad[:8], grad, x, m, rest[:6], []), *(None,) * 8
-    return gradients(backward, ctx.needs_input_grad, grad, x, m, rest[:14], rest[14:])
+        return *gradients(backward, ctx.needs_input_grad[:8], grad, x, m, rest[:6], []), *(None,) * 9
+    saved = rest[14:] if ctx.option else forward(x, m, *rest[:14], True)[1:]  # traced without gradients
+    return *gradients(backward, ctx.needs_input_grad[:-1], grad, x, m, rest[:14], list(saved)), None
 
 
 backward.register_fake(lambda grad, x, m, weights, saved, needs: new_grads([x, m], weights, needs))

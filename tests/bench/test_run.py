@@ -48,7 +48,7 @@ from bench import cases, counts, traffic
 from pixie_fast.tuning.parity import MODES
 with torch.device("meta"):
     case = cases.layer_norm_gdfn(*counts.SIZE)
-launches = [x for x in traffic.trace(case, MODES["bf16"]).kernels if "planar" in x.name or "pointwise_bwd" in x.name]
+launches = [x for x in traffic.trace(case, MODES["bf16"]).kernels if "gdfn" in x.name or "pointwise_bwd" in x.name]
 print(json.dumps({row["kernel"]: row["tensor_multiply_adds"] for row in counts.kernel_rows(launches)}))
 """
     want = {"gdfn_planar": 3 * (64 * 32 * 6**2 / 4**2 + 32 * 32), "dconv_pointwise_bwd": 192 * 32}

@@ -111,7 +111,7 @@ def test_training_under_inductor_with_dynamic_shapes(launches, long_loops):
         torch.cat([x.flatten() for x in torch.autograd.grad(out.square().mean(), list(fast.parameters()))])
         for out in outputs
     )
-    assert (got - want).norm() <= 1e-4 * want.norm() and "dppb_step_bwd_kernel" in launches
+    assert (got - want).norm() <= 1e-4 * want.norm() and "dppb_ffn_bwd_kernel" in launches
 
 
 def test_fullgraph_with_the_encoder_and_autocast(random_encoders):

@@ -36,7 +36,7 @@ def tiny(batch=1, height=50, image_width=70, depth=4, **options):
 def test_kernels(mode, image_width, launches, long_loops):
     check(tiny(image_width=image_width, depth=1), MODES[mode])
     gdfn = "gdfn_planar_kernel" if "16" in mode else "gdfn_fwd_kernel"
-    assert {"dppb_ffn_kernel", "dppb_step_bwd_kernel", gdfn, "bias_gelu_bwd_kernel"} <= set(launches)
+    assert {"dppb_ffn_kernel", "dppb_ffn_bwd_kernel", gdfn, "bias_gelu_bwd_kernel"} <= set(launches)
 
 
 @exhaustive
@@ -102,4 +102,4 @@ def test_training_follows_the_reference_step_for_step(launches, long_loops):
 
     want = list(train(eager))
     assert list(train(fast)) == pytest.approx(want, rel=1e-4 if DEVICE.type == "cpu" else 1e-2)
-    assert want[-1] < 0.8 * want[0] and "dppb_step_bwd_kernel" in launches
+    assert want[-1] < 0.8 * want[0] and "dppb_ffn_bwd_kernel" in launches

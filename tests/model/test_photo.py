@@ -21,4 +21,4 @@ def test_a_darkened_photo(launches, long_loops):
         pytest.skip("needs the Hugging Face Hub")
     image = dark if DEVICE.type == "cuda" else dark[:, :, 90:150, 190:250]
     check(Case(model, {"image": image}, frozen=("image",)).to(DEVICE), MODES["fp32"])
-    assert launches.count("dppb_ffn_kernel") == 12 and launches.count("dppb_step_bwd_kernel") == 24
+    assert launches.count("dppb_ffn_kernel") == 12 and launches.count("dppb_ffn_bwd_kernel") == 12

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import pixie_fast
 from bench import cases
-from pixie_fast.kernels import planar, planar_backward
+from pixie_fast.kernels import dppb_backward, planar, planar_backward
 from pixie_fast.kernels.common import launch
 from pixie_fast.tuning.parity import MODES, check
 
@@ -31,14 +31,16 @@ MDTA = DCONV_BACKWARD | {
 SCC = MDTA | {"scc_compress_kernel", "scc_expand_kernel", "scc_weight_bwd_kernel"}
 KNOTS = {"field_knots_kernel", "field_tokens_bwd_kernel"}
 KERNELS = {
-    "modulation_field": KNOTS | {"field_fwd_kernel", "field_knots_bwd_kernel"},
+    "modulation_field": KNOTS | {"field_fwd_kernel", "field_terms_bwd_kernel"},
     "rms_norm_modulate": {"rms_norm_modulate_fwd_kernel", "rms_norm_modulate_bwd_kernel"},
     "gated_residual": {"gated_residual_fwd_kernel", "gated_residual_bwd_kernel"},
     "bias_gelu": {"bias_gelu_fwd_kernel", "bias_gelu_bwd_kernel"},
     "scc_attention": SCC,
     "layer_norm_mdta": MDTA,
     "layer_norm_gdfn": DCONV_BACKWARD | {"gdfn_fwd_kernel", "gdfn_gate_bwd_kernel"},
-    "dppb": KNOTS | SCC | {"dppb_compress_kernel", "dppb_ffn_kernel", "dppb_step_bwd_kernel", "ffn_weight_bwd_kernel"},
+    "dppb": KNOTS
+    | MDTA
+    | {f"dppb_{name}_kernel" for name in ("compress", "ffn", "ffn_bwd", "expand_bwd", "compress_bwd")},
 }
 SHARED = {"dconv_pointwise_bwd_kernel", "mdta_softmax_kernel", "mdta_softmax_bwd_kernel"}  # by both routes
 PLANAR = {  # in 16 bits, these take the place of the others
@@ -155,10 +157,30 @@ def test_restormer_widths(channels, heads, mode, launches):
     ],
 )
 def test_wide_dppb(channels, attn_dim, mode, launches):
-    """Past 32 channels backward is split, and past a weight slice of 32 KB SCC goes through memory."""
+    """Past 32 channels the FFN's weight gradients have their own kernel. Past a slice of 32 KB, so has SCC."""
     run(cases.dppb(1, 16, 48, channels, attn_dim=attn_dim), MODES[mode])
     assert "dppb_ffn_kernel" in launches
-    assert ("dppb_ffn_bwd_kernel" in launches) == (channels > 32)
+    assert "ffn_weight_bwd_kernel" in launches
+    assert ("scc_weight_bwd_kernel" in launches) == (channels > 64 or attn_dim > 16)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        ((2, 16, 48, 12), {"RESIDENT": 1, "BLOCK_H": 64, "TOKENS": 2}),
+        ((1, 16, 80, 20), {"RESIDENT": 1, "BLOCK_H": 64, "TOKENS": 4, "BLOCK_C": 16}),
+        ((1, 16, 32, 6), {"TWICE": 1, "BLOCK_H": 16, "slice_bytes": 0}),
+    ],
+)
+def test_dppb_backward_to_fp32_precision(size, settings, launches, long_loops, monkeypatch):
+    """With settings that only 16 bits take by default, whose bound is too loose to show a small fault."""
+
+    def changed(*key):
+        return {name: settings.get(name, value) for name, value in launch.settings(*key).items()}
+
+    monkeypatch.setattr(dppb_backward, "settings", changed)
+    run(cases.dppb(*size))
+    assert ("ffn_weight_bwd_kernel" in launches) == ("TWICE" in settings)
 
 
 @pytest.mark.parametrize(
