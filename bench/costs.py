@@ -87,7 +87,7 @@ def run_scalars(ir: str, launch: Launch) -> tuple[dict[Line, int], int]:
             while inner := re.search(r"#loc\d*", locations[location]):
                 location = inner[0]
             trips[re.findall(r'"(.*)":(\d+)', locations[location])[0]] = count
-        if loop := re.search(r"scf\.for (%\w+) = (%\w+) to (%\w+) step (%\w+)", text):
+        if loop := re.search(r"scf\.for (%\w+) = (%[\w-]+) to (%[\w-]+) step (%\w+)", text):
             indices = range(*(values[name] for name in loop.groups()[1:]))
             values[loop[1]] = indices.start
             regions.append(len(indices))
@@ -96,7 +96,7 @@ def run_scalars(ir: str, launch: Launch) -> tuple[dict[Line, int], int]:
         elif access := re.search(r"tt\.(?:load|store) .* : (?:tensor<)?([\dx]*)!tt\.ptr<\D+(\d+)>", text):
             elements = math.prod(map(int, re.findall(r"\d+", access[1])))
             requested += elements * int(access[2]) // 8 * math.prod(n for n in regions if n is not None)
-        elif scalar := re.match(r"\s*(%\w+) = \w+\.(\w+) (.*) : i(?:32|64) ", text):
+        elif scalar := re.match(r"\s*(%[\w-]+) = \w+\.(\w+) (.*) : i(?:32|64) ", text):
             name, operation, operands = scalar[1], scalar[2], scalar[3].split(", ")
             if operation == "constant":
                 values[name] = int(operands[0])
