@@ -17,6 +17,8 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from . import shortcuts
+
 Builder, Handle, Executor = interpreter.InterpreterBuilder, interpreter.TensorHandle, interpreter.GridExecutor
 
 
@@ -155,6 +157,7 @@ def install() -> None:
     scope = interpreter._patch_lang(tl.zeros.fn)
     scope.set_attr(tl.tensor, "__index__", lambda x: int(x.handle.data.item()))  # 3.6 fails on numpy 2.4 without this
     scope.set_attr(tl, "range", trips)
+    shortcuts.install(scope)
     interpreter._patch_lang = lambda function: function.__globals__.setdefault("range", trips)
 
 
