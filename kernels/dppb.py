@@ -253,8 +253,12 @@ def launch_rows(kernel: Any, m: Tensor, config: dict[str, Any], *args: Any, keep
 
 
 def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights, keep: bool) -> tuple[Tensor, ...]:
-    """The result, what SCC's backward needs, and if `keep` the map between the steps. The dots run in the dtype of `m`."""
-    x, out, knots = channels_last(x), new_map(x), tabulate(m, *weights.smooth, PATCH)
+    """The result and, if `keep`, what backward needs: the knots, then SCC's three and the map between the steps.
+
+    The dots run in the dtype of `m`.
+    """
+    x, out = channels_last(x), new_map(x)
+    table = knots = tabulate(m, *weights.smooth, PATCH)
     dim = 1 if weights.attention is None else weights.attention.compress_bias.shape[0]
     first, second = (row_settings(name, x, m) | {"DIM": dim, "BLOCK_D": block(dim)} for name in SWEEPS)
     slice_bytes = PATCH * block(x.shape[1]) * block(dim) * m.element_size()
@@ -278,4 +282,6 @@ def dppb_forward(x: Tensor, m: Tensor, weights: DPPBWeights, keep: bool) -> tupl
         dppb_ffn_kernel, m, second, x, knots, *update, *ffn_arguments(weights), out, between,
         keeps_weights=bool(second["RESIDENT"]) or update[1] is not None,
     )  # fmt: skip
-    return (out, *saved) if between is None else (out, *saved, between)
+    if not keep:
+        return (out,)
+    return (out, table) if between is None else (out, table, *saved, between)

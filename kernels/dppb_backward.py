@@ -29,7 +29,7 @@ from .ffn import (
     no_weight_grads,
     store_weight_grads,
 )
-from .field import field, open_row, open_strip, strip_settings, tabulate
+from .field import field, open_row, open_strip, strip_settings
 from .field_backward import new_term_grads, store_field_grad, terms_backward, terms_of_row
 from .scc import Compaction
 
@@ -411,7 +411,7 @@ def dppb_backward(
     """The gradients of `x`, of `m` and of each weight."""
     need_x, need_field, need_ffn, need_scc = needs[0], needs[1:4], needs[4:8], needs[8:]
     grad, x, channels = channels_last(grad), channels_last(x), x.shape[1]
-    knots, chunks = tabulate(m, *weights.smooth, PATCH), m.shape[1] // channels
+    (knots, *saved), chunks = saved, m.shape[1] // channels
     strip = strip_settings(settings("dppb_bwd", m, channels)["TOKENS"], PATCH)
     d_terms = new_term_grads(m, strip) if any(need_field) else None
 

@@ -125,7 +125,7 @@ def ffn_weight_bwd_kernel(
     hidden, channel, split = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_C), tl.program_id(1)
     fc1, bias, fc2 = hidden_block((fc1_weight, fc1_bias, fc2_weight), hidden, channel, CHANNELS, HIDDEN)
     bias, sums = working(tl.trans(bias), fc1.dtype, PACKED), no_weight_grads(BLOCK_C, BLOCK_H)
-    for tile in range(split, tl.cdiv(count, BLOCK_P), tl.num_programs(1)):
+    for tile in tl.range(split, tl.cdiv(count, BLOCK_P), tl.num_programs(1), disable_licm=BLOCK_C > 64):
         first, pixel = tl.cast(tile, tl.int64) * BLOCK_P, tl.arange(0, BLOCK_P)
         at = (first, pixel, pixel < count - tile * BLOCK_P)
         values, d_out = load_pixels(u, at, channel, CHANNELS), load_pixels(grad, at, channel, CHANNELS)

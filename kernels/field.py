@@ -202,10 +202,15 @@ def launch_bands(kernel: Any, name: str, m: Tensor, strip: dict[str, int], *tens
     )  # fmt: skip
 
 
+def new_knots(m: Tensor) -> Tensor:
+    batch, channels, height, width = m.shape
+    return m.new_empty(batch, height + 1, 4, 3, width, channels)
+
+
 def tabulate(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
     """The knots, in the dtype of `m`."""
     batch, channels, height, width = m.shape
-    knots = m.new_empty(batch, height + 1, 4, 3, width, channels)
+    knots = new_knots(m)
     count, config = batch * (height + 1) * width, settings("field_knots", m, channels)
     launch(
         field_knots_kernel, (cdiv(count, config["BLOCK_T"]), cdiv(channels, config["BLOCK_C"])),

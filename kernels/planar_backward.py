@@ -183,7 +183,7 @@ def dconv_planar_bwd_kernel(
     pointwise: tl.tensor,
     depthwise: tl.tensor,
     operands: tl.tuple,  # a projection is [CHANNELS, its inputs], and its partial gradients [count, B, ...]
-    d_hidden: tl.tensor,  # [B, height, width, GROUPS * PADDED]; this and the next two may be None
+    d_hidden: tl.tensor,  # this step's part of [B, height, width, GROUPS * PADDED]; it and the next two may be None
     d_pointwise: tl.tensor,  # [count, B, GROUPS * GROUP, CHANNELS]
     d_depthwise: tl.tensor,  # [count, B, GROUPS * GROUP, 9]
     batch: int,
@@ -261,7 +261,7 @@ def dconv_planar_bwd_kernel(
         )
         at = cell_row(corner, -2, 0, CELL_W, y - 2 >= top, LANES)
         if d_hidden is not None:
-            pointers = d_hidden + at[0] * OUTPUTS + (at[1].to(tl.int64)[:, None] * OUTPUTS + output)
+            pointers = d_hidden + (at[0] * OUTPUTS - (STEP == VALUES) * (2 * OUTPUTS // 3)) + (at[1].to(tl.int64)[:, None] * OUTPUTS + output)
             tl.store(pointers, tl.trans(d_row), mask=at[2][:, None] & exists[None, :])
         if d_pointwise is not None:
             d_weights = awaited(dot(d_row, load_pixels(normed, at, channel, CHANNELS), d_weights, "ieee"))
@@ -299,9 +299,11 @@ class Sweeps:
     def run(self, step: Any, rows: int, blocks: int, *operands: Tensor | None) -> None:
         """Where all of a block's sums would spill, those of the projection and the taps have a launch `apart`."""
         config, batch, dconv = dict(self.config), self.normed.shape[0], self.dconv
-        jobs = [(operands, (self.d_hidden, self.d_pointwise, self.d_depthwise))]
+        if (d_hidden := self.d_hidden) is not None and step is not GATE:
+            d_hidden = d_hidden.tensor_split([2 * dconv.outputs // 3], dim=1)[step is VALUES]
+        jobs = [(operands, (d_hidden, self.d_pointwise, self.d_depthwise))]
         if config.pop("apart") and self.d_pointwise is not None:
-            jobs = [((*operands[:2], None), (self.d_hidden, self.d_pointwise, None))]
+            jobs = [((*operands[:2], None), (d_hidden, self.d_pointwise, None))]
             if self.d_depthwise is not None or operands[2] is not None:
                 jobs.append((operands, (None, None, self.d_depthwise)))
         for operands, outputs in jobs:

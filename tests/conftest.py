@@ -17,7 +17,7 @@ sys.modules["kernels"] = None  # transformers, which PEFT imports, would take th
 from triton.runtime.jit import KernelInterface
 
 import pixie_fast
-from pixie_fast.kernels.common import launch
+from pixie_fast.kernels.common import launch, partial_sums
 from pixie_fast.model import trial
 from pixie_fast.ops import routing
 from pixie_fast.portable import tiles
@@ -49,6 +49,7 @@ def strict(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if not torch.cuda.is_available():
         monkeypatch.setattr(launch, "family", lambda device: "hopper")  # its tiles, and TF32
+        monkeypatch.setattr(partial_sums, "LONG", 1 << 9)  # fewer programs to interpret
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)

@@ -78,8 +78,8 @@ def forward(
     fc2_bias: Tensor, compress: Tensor | None, compress_bias: Tensor | None, qkv: Tensor | None, dwconv: Tensor | None,
     temperature: Tensor | None, project: Tensor | None, expand: Tensor | None, expand_bias: Tensor | None,
     keep: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The result, what `scc_attention` keeps, and if `keep` the map between the steps. What is missing is empty."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The result and, if `keep`, what backward needs. The rest are empty."""
     from ..kernels.dppb import dppb_forward
 
     attention = compress, compress_bias, qkv, dwconv, temperature, project, expand, expand_bias
@@ -88,14 +88,15 @@ def forward(
 
 
 def filled(results: tuple[Tensor, ...]) -> Any:
-    return *results, *[results[0].new_empty(0) for _ in range(5 - len(results))]
+    return *results, *[results[0].new_empty(0) for _ in range(6 - len(results))]
 
 
 @forward.register_fake
 def fake(x: Tensor, m: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    if rest[6] is None:
-        return filled((new_map(x),))
-    return filled((*scc.fake(x, *rest[6:14], PATCH), *[new_map(x)] * rest[14]))
+    from ..kernels.field import new_knots
+
+    out, *attention = (new_map(x),) if rest[6] is None else (*scc.fake(x, *rest[6:14], PATCH), new_map(x))
+    return filled((out, new_knots(m), *attention) if rest[14] else (out,))
 
 
 @custom_op("dppb_backward")
@@ -109,10 +110,10 @@ def backward(
 
 def derivative(ctx: Any, grad: Tensor, *_: None) -> Grads:
     x, m, *rest = ctx.saved_tensors
-    if rest[6] is None:
-        return *gradients(backward, ctx.needs_input_grad[:8], grad, x, m, rest[:6], []), *(None,) * 9
-    saved = rest[14:] if ctx.option else forward(x, m, *rest[:14], True)[1:]  # traced without gradients
-    return *gradients(backward, ctx.needs_input_grad[:-1], grad, x, m, rest[:14], list(saved)), None
+    weights = present(rest[:14])
+    saved = rest[14:] if ctx.option else list(forward(x, m, *rest[:14], True)[1:])  # it was traced without gradients
+    found = gradients(backward, ctx.needs_input_grad[: 2 + len(weights)], grad, x, m, weights, saved)
+    return *found, *(None,) * (15 - len(weights))
 
 
 backward.register_fake(lambda grad, x, m, weights, saved, needs: new_grads([x, m], weights, needs))

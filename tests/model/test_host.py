@@ -1,4 +1,4 @@
-"""The host's work for a forward pass on the kernels, counted in calls of Python functions. No kernel runs."""
+"""The host's work on the kernels, counted in calls of Python functions. No kernel runs."""
 
 import collections
 import sys
@@ -16,13 +16,13 @@ from ..support import DEVICE
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """Counts a warm call's, by whether they are inside a launcher."""
+def calls(monkeypatch, request):
+    """Counts a warm call's, by whether they are inside a launcher. With a true parameter, backward's too."""
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: lambda *args, **settings: None)
     if DEVICE.type == "cpu":
         monkeypatch.setattr(launch, "family", {DEVICE: "hopper"}.get)  # cached, as the real one is
     case, counts, inside = cases.model(1, 64, 64).to(DEVICE, torch.bfloat16), collections.Counter(), []
-    model, kernels = case.fast(), str(Path(launch.__file__).parents[1])
+    model, kernels, backward = case.fast(), str(Path(launch.__file__).parents[1]), getattr(request, "param", False)
 
     def count(frame, event, argument):
         if event == "call":
@@ -31,13 +31,16 @@ def calls(monkeypatch):
         elif event == "return":
             inside.pop()
 
-    with torch.no_grad(), pixie_fast.backend("triton"):
-        model(*case.inputs.values())
-        sys.setprofile(count)
-        try:
-            model(*case.inputs.values())
-        finally:
-            sys.setprofile(None)
+    same_thread = torch.autograd.set_multithreading_enabled(False)
+    with same_thread, torch.set_grad_enabled(backward), pixie_fast.backend("triton"):
+        for profile in (None, count):
+            sys.setprofile(profile)
+            try:
+                out = model(*case.inputs.values())
+                if backward:
+                    out.backward(out)
+            finally:
+                sys.setprofile(None)
     return counts
 
 
@@ -47,3 +50,8 @@ def test_calls_above_the_launchers(calls):
 
 def test_calls_in_all(calls):
     assert calls.total() <= 3500, calls
+
+
+@pytest.mark.parametrize("calls", [True], indirect=True)
+def test_calls_with_backward(calls):
+    assert 5000 <= calls.total() <= 12_000, calls

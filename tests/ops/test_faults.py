@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pixie_fast
 from bench import cases, traffic
+from pixie_fast.ops import pixel_block
 from pixie_fast.tuning.parity import MODES, check, evaluate
 
 from ..support import (
@@ -268,3 +269,12 @@ def test_cuda_graph_capture(name, launches):
     inputs[0].data.mul_(0.5)
     graph.replay()
     torch.testing.assert_close(captured, step(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_dppb_that_was_traced_without_gradients_still_has_them(launches):
+    """A graph holds the op's arguments, and one of them says that it need keep nothing for backward."""
+    case = cases.dppb(1, 16, 16, 4, attention=False).to(DEVICE)
+    x, prompt = case.inputs.values()
+    m, weights = case.reference.modulation(prompt), [*case.reference.weights[:6], *(None,) * 8]
+    got, want = (torch.autograd.grad(pixel_block.forward(x, m, *weights, keep)[0], m, x)[0] for keep in (False, True))
+    assert torch.equal(got, want) and want.any()
