@@ -95,7 +95,9 @@ RULES: dict[str, list[Rules]] = {
             },
         },
     ],
-    "dppb_bwd": [{"": {"TOKENS": (8, 8, 2)}, "ampere 16": {"TOKENS": (8, 8, 4, 2)}, "hopper 16": {"TOKENS": (8, 8, 8, 4)}}],  # for all three sweeps
+    "dppb_bwd": [
+        {"": {"TOKENS": (8, 8, 2)}, "ampere 16": {"TOKENS": (8, 8, 4, 2)}, "hopper 16": {"TOKENS": (8, 8, 8, 4)}}
+    ],  # for all three sweeps
     "dppb_ffn_bwd": [
         SWEEP,
         SWEEP_BACK,
@@ -104,7 +106,12 @@ RULES: dict[str, list[Rules]] = {
             "hopper 16": {"RESIDENT": (1, 1, 1, 0), "BLOCK_H": (64, 128, 64, 32), "num_stages": (2, 2, 2, 1)},
         },
     ],
-    "dppb_expand_bwd": [SWEEP, SLICE, SWEEP_BACK, {"": {"BLOCK_C": 32}, "ampere 16": {"num_warps": 8}}],
+    "dppb_expand_bwd": [
+        SWEEP,
+        SLICE,
+        SWEEP_BACK,
+        {"": {"BLOCK_C": 32}, "ampere 16": {"num_warps": 8, "slice_bytes": (32768, 32768, 32768, 0)}},
+    ],
     "dppb_compress_bwd": [SWEEP, SLICE, SWEEP_BACK, {"nvidia 16": {"num_warps": 8, "num_stages": (2, 2, 1)}}],
     "ffn_weight_bwd": [
         {

@@ -261,7 +261,11 @@ def dconv_planar_bwd_kernel(
         )
         at = cell_row(corner, -2, 0, CELL_W, y - 2 >= top, LANES)
         if d_hidden is not None:
-            pointers = d_hidden + (at[0] * OUTPUTS - (STEP == VALUES) * (2 * OUTPUTS // 3)) + (at[1].to(tl.int64)[:, None] * OUTPUTS + output)
+            pointers = (
+                d_hidden
+                + (at[0] * OUTPUTS - (STEP == VALUES) * (2 * OUTPUTS // 3))
+                + (at[1].to(tl.int64)[:, None] * OUTPUTS + output)
+            )
             tl.store(pointers, tl.trans(d_row), mask=at[2][:, None] & exists[None, :])
         if d_pointwise is not None:
             d_weights = awaited(dot(d_row, load_pixels(normed, at, channel, CHANNELS), d_weights, "ieee"))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import pixie_fast
 from bench import cases
-from pixie_fast.kernels import dppb_backward, planar, planar_backward
+from pixie_fast.kernels import dppb_backward, dppb_step_backward, planar, planar_backward
 from pixie_fast.kernels.common import launch
 from pixie_fast.tuning.parity import MODES, check
 
@@ -178,7 +178,8 @@ def test_dppb_backward_to_fp32_precision(size, settings, launches, long_loops, m
     def changed(*key):
         return {name: settings.get(name, value) for name, value in launch.settings(*key).items()}
 
-    monkeypatch.setattr(dppb_backward, "settings", changed)
+    for module in (dppb_backward, dppb_step_backward):
+        monkeypatch.setattr(module, "settings", changed)
     run(cases.dppb(*size))
     assert ("ffn_weight_bwd_kernel" in launches) == ("TWICE" in settings)
 
