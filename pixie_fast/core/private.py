@@ -35,6 +35,11 @@ def needs_dispatcher(arguments: Sequence[Any]) -> bool:
     )
 
 
+def as_own_matrix(pixels: Tensor) -> Tensor:
+    """`flatten(0, 2)` of a tensor that nothing else holds. A view written in place would cost backward five copies."""
+    return torch.ops.aten._unsafe_view(pixels.contiguous(), (-1, pixels.shape[3]))
+
+
 def all_layers_are_changed() -> bool:
     """By a global hook, or a patch of `nn.Conv2d` itself."""
     return (

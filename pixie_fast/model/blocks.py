@@ -1,10 +1,16 @@
 """The fast blocks. Each runs its op while its layers are plain, and otherwise the reference's `forward`."""
 
-from torch import Tensor
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from .. import ops, reference
+from ..core.layout import as_map, as_pixels
 from ..ops.checks import check_like, check_map
 from ..ops.denoise import Attention, FeedForward, denoising_block
+from ..ops.routing import Route, route
 from ..reference.functional import PATCH
 from . import plain
 from .plain import conv, layer, named
@@ -80,3 +86,23 @@ class DPPB(reference.DPPB):
         return ops.dppb(
             x, project(prompt, weight, bias), ops.DPPBWeights.of(*() if continuous else (None, None), *rest)
         )
+
+
+WHOLE_DPPB = layer(DPPB) | PIXEL_BLOCKS[True, True]
+
+
+def projected_together(blocks: Sequence[nn.Module], x: Tensor, prompt: Any) -> Tensor | None:
+    """`x` after these DPPBs, with one product for all their modulations. None unless they are plain.
+
+    It holds more memory, and saves backward three launches a block and the sum of the prompt's gradients.
+    """
+    if len(blocks) < 2 or route("DPPB", x, prompt) is not Route.KERNELS:
+        return None
+    if not all(plain.sources(block, WHOLE_DPPB) for block in blocks):
+        return None
+    found: list[Any] = [plain.weights(block, WHOLE_DPPB) for block in blocks]
+    m = project(prompt, *[torch.cat([weights[k] for weights in found]) for k in (0, 1)])
+    parts = as_pixels(m).unflatten(3, (len(found), -1)).movedim(3, 0).contiguous().unbind()
+    for part, weights in zip(parts, found, strict=True):
+        x = ops.dppb(x, as_map(part), ops.DPPBWeights.of(*weights[2:]))
+    return x

@@ -72,17 +72,37 @@ def joined(
     return sweep(step, tiles, list(zip(maps, (Cut(4, 4), Cut(2, 3), Cut(1, 2)), strict=True)), weights, Cut(CELL))
 
 
-def wide_cat(parts: list[Tensor], axis: int) -> Tensor:
-    """`torch.cat`. A GPU copies a strided tensor by the element, so where it can, this makes them 16 bytes wide."""
-    dtype, size = parts[0].dtype, parts[0].element_size()
-
-    def fits(x: Tensor) -> bool:
+def wide(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A GPU copies a strided tensor by the element, so where it can, this makes the elements 16 bytes wide."""
+    for x in tensors:
         steps = (x.shape[-1], x.storage_offset(), *x.stride()[:-1])
-        return x.dtype == dtype and not x.requires_grad and x.stride(-1) == 1 and math.gcd(*steps) * size % 16 == 0
+        tracked = x.requires_grad and torch.is_grad_enabled()
+        if x.dtype != tensors[0].dtype or tracked or x.stride(-1) != 1 or math.gcd(*steps) * x.element_size() % 16:
+            return tensors
+    return [x.view(torch.complex128) for x in tensors]
 
-    if all(map(fits, parts)):
-        return torch.cat([x.view(torch.complex128) for x in parts], axis).view(dtype)
-    return torch.cat(parts, axis)
+
+def wide_cat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in parts):
+        return WideCat.apply(axis, *parts)
+    joined = torch.cat(list(widened := wide(parts)), axis)
+    return joined if widened is parts else joined.view(parts[0].dtype)
+
+
+class WideCat(torch.autograd.Function):
+    """Backward copies each part's gradient once, into the layout of that part, where no later view has to copy it."""
+
+    @staticmethod
+    def forward(ctx: Any, axis: int, *parts: Tensor) -> Tensor:
+        ctx.axis, ctx.likes = axis, [torch.empty_like(x, device="meta") for x in parts]
+        return wide_cat(parts, axis)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [grad.new_empty_strided(x.shape, x.stride()) for x in ctx.likes]
+        for pair in zip(grads, grad.split([x.shape[ctx.axis] for x in grads], ctx.axis), strict=True):
+            Tensor.copy_(*wide(pair))
+        return None, *grads
 
 
 def shuffled(x: Tensor, factor: int) -> Tensor:

@@ -14,7 +14,7 @@ from ..core.private import children
 from ..ops.routing import Route, route
 from ..reference.model import SCALES, pad
 from . import checkpoint, fusion, plain, prompts, stream
-from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
+from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA, projected_together
 from .embedding import MRPE
 from .encoder import Encoder
 
@@ -100,6 +100,9 @@ class PixIE(reference.PixIE):
 def refine_(scale: Any, maps: list[Tensor], prompts: list[Tensor | None], s: int) -> None:
     """Only the list holds the map, so each step frees its input."""
     maps[s] = scale.embed(maps[s])
+    if maps[s].requires_grad and (x := projected_together(scale.blocks, maps[s], prompts[s])) is not None:
+        maps[s] = x
+        return
     for block in scale.blocks:
         maps[s] = block(maps[s], prompts[s])
 

@@ -1,5 +1,6 @@
 """The prompt on each scale's patch grid."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -23,7 +24,16 @@ def from_tokens(model: reference.PixIE, padded: Tensor, tokens: Tensor) -> list[
     if way is Route.PLAIN or type(model.prompt) is not nn.Conv2d or not (found := plain.weights(model, PROJECTION)):
         return None
     x, eager = project(tokens, *found), way in (Route.KERNELS, Route.TILES)
-    return [F.silu(x if eager and x.shape[2:] == grid else resize(x, grid)) for grid in patch_grids(padded)]
+    grids = patch_grids(padded)
+    if way is Route.KERNELS and x.shape[2:] == grids[0] and torch.are_deterministic_algorithms_enabled():
+        return [F.silu(shrunk(x, 2**s) if s else x) for s in range(len(grids))]
+    return [F.silu(x if eager and x.shape[2:] == grid else resize(x, grid)) for grid in grids]
+
+
+def shrunk(x: Tensor, factor: int) -> Tensor:
+    """`resize` by an even factor: the mean of each cell's middle four. Deterministic `interpolate` is many gathers."""
+    cells, middle = as_pixels(x).unflatten(2, (-1, factor)).unflatten(1, (-1, factor)), factor // 2
+    return as_map(cells[:, :, middle - 1 : middle + 1, :, middle - 1 : middle + 1].mean((2, 4)))
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..core.layout import as_map, as_pixels, channels_last
+from ..core.private import as_own_matrix
 from ..ops.routing import ON_KERNELS, Route, route
 from ..portable.layers import pointwise, prepared
 from ..portable.sweep import sweep
@@ -77,7 +78,8 @@ def merge_on_kernels(x: Tensor, own: Tensor, keep: Tensor, way: Route) -> Tensor
     if way is Route.COMPILED_KERNELS:
         return x + F.conv2d(own, keep[:, :, None, None])
     pixels = as_pixels(x)
-    merged = pixels.flatten(0, 2).addmm_(as_pixels(own).flatten(0, 2).to(x.dtype), keep.T.to(x.dtype))
+    rows = as_own_matrix(pixels) if x.requires_grad else pixels.flatten(0, 2)
+    merged = rows.addmm_(as_pixels(own).flatten(0, 2).to(x.dtype), keep.T.to(x.dtype))
     return as_map(merged.view(pixels.shape))
 
 
