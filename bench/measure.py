@@ -4,7 +4,6 @@ import functools
 import gc
 import os
 import platform
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -165,7 +164,7 @@ def time_step(model: Any, image: torch.Tensor, variant: str, settings: Settings)
     from . import step  # which imports all that training needs
 
     bf16 = MODES[settings.mode].autocast is not None
-    with step.repeatable() if variant == OURS else nullcontext():
+    with step.repeatable() if variant == OURS else pixie_fast.backend("torch"):  # no kernel in a baseline's loss
         training = step.Training(model, lambda module: prepared(module, variant, settings), image, bf16)
         measured = times(training.call(settings.graphs), settings)
         return {**measured, "peak_mb": memory.peak_bytes(training.call(graphs=False), settings.device) / 1e6}

@@ -58,6 +58,16 @@ RULES: dict[str, list[Rules]] = {
     "add_long_partials": [{"": {"BLOCK_PARTS": 4, "BLOCK": 512}}],
     "pointwise": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4)}}],
     "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
+    "down_bwd": [
+        {
+            "": {"BLOCK_P": 128, "BLOCK_C": (64, 128), "BLOCK_O": 32, "num_warps": 8, "num_stages": 3},
+            "32": {"BLOCK_C": 64},
+            "amd": {"BLOCK_P": 64, "num_stages": 2},
+        }
+    ],
+    "gelu_conv_bwd": [{"": {"BLOCK_P": 32, "BLOCK_C": (16, 32, 64), "programs": 792}, "nvidia": {"maxnreg": 0}}],
+    "lpips_distance": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4), "programs": 2112}}],
+    "lpips_bias_relu": [{"": {"BLOCK_P": (256, 128, 64, 32, 16, 8)}}],
     "rotary": [{"": {"BLOCK_T": 32}}],
     "field_knots": [TOKEN_GRID],
     "field_tokens_bwd": [TOKEN_GRID],

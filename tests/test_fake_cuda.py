@@ -209,9 +209,9 @@ def test_enhance_leaves_a_tensor_on_its_gpu(gpu, launches, monkeypatch):
     assert (out.device, out.dtype, loaded) == (GPU, torch.uint8, [GPU]) and launches
 
 
-def test_lpips_runs_whole(gpu):
+def test_portable_lpips_runs_whole(gpu):
     a, weight = torch.empty(2, 64, 512, 512, device=GPU), torch.empty(64, device=GPU)
-    with traffic.Recorder(strict=False) as recorder:
+    with pixie_fast.backend("torch"), traffic.Recorder(strict=False) as recorder:
         assert perceptual.distance(a, a, weight).shape == (2,)
     assert max(x.bytes for x in recorder.launches) >= a.nbytes
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..data.pixels import BT601, Pixels
 from ..model import PixIE
 from ..model.trial import checked_backend
+from ..ops.routing import backend
 from .perceptual import LPIPS
 
 Scores = dict[str, float]
@@ -54,6 +55,7 @@ class FullReference:
         self.device, self.lpips = device, LPIPS().to(device) if lpips else None
 
     @torch.no_grad()
+    @backend("torch")  # no trial has vouched for the kernels here
     def __call__(self, output: Pixels, target: Pixels) -> Scores:
         output, target = to_8_bits(output), to_8_bits(target)
         scores: Scores = {}

@@ -11,6 +11,10 @@ from torch import Tensor, nn
 
 from ..core.layout import as_pixels, channels_last
 from ..core.precision import widen
+from ..ops import lpips
+from ..ops.checks import check_like
+from ..ops.registration import call
+from ..ops.routing import ON_KERNELS, Route, route, width_gap
 from ..portable.sweep import sweep
 from ..portable.tiles import Cut, Tile, cover, whole
 
@@ -38,14 +42,30 @@ def random_weights() -> dict[str, Tensor]:
 
 def distance(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     """`[B]`, for one stage's features. torchmetrics' own form writes ten maps, and takes longer than VGG on a CPU."""
-    channels = a.shape[1]
+    channels, weight = a.shape[1], weight.flatten()
+    check_like(a, b=(b, a.shape), weight=(weight, (channels,)))
+    gap = "LPIPS's weights are not frozen" if weight.requires_grad else width_gap(channels, lpips.MAX_CHANNELS)
+    if route("LPIPS", a, b, weight, gap=gap) in ON_KERNELS:
+        return call(lpips.distance, a, b, weight, NORM_EPS / channels)
 
     def step(tile: Tile, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
         a, b = (F.rms_norm(widen(as_pixels(x)), [channels], eps=NORM_EPS / channels) for x in (a, b))
         return (a - b).square().sum((1, 2)) @ weight
 
     tiles = cover(a) if a.is_cpu else [whole(a)]
-    return sweep(step, tiles, [(a, Cut(1)), (b, Cut(1))], [weight.flatten()], Cut()) / a.shape[1:].numel()
+    return sweep(step, tiles, [(a, Cut(1)), (b, Cut(1))], [weight], Cut()) / a.shape[1:].numel()
+
+
+def through(stage: nn.Module, x: Tensor) -> Tensor:
+    """A stage of VGG. On the kernels, a convolution's bias and its ReLU take one pass, not two."""
+    if route("LPIPS", x) is not Route.KERNELS or any(weight.requires_grad for weight in stage.parameters()):
+        return stage(x)
+    for layer in stage.children():
+        if isinstance(layer, nn.Conv2d):
+            x = call(lpips.bias_relu, F.conv2d(x, layer.weight, padding=1), layer.bias)
+        elif not isinstance(layer, nn.ReLU):
+            x = layer(x)
+    return x
 
 
 class LPIPS(nn.Module):
@@ -71,7 +91,7 @@ class LPIPS(nn.Module):
         """The network's own `forward` defines a class in every call, which torch.compile cannot trace."""
         found = [self.layers.scaling_layer(2 * channels_last(x) - 1)]
         for stage in self.layers.net.children():
-            found.append(stage(found[-1]))
+            found.append(through(stage, found[-1]))
         return found[1:]
 
     def between(self, features: Iterable[Tensor], others: Iterable[Tensor]) -> Tensor:

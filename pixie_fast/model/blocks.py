@@ -101,8 +101,8 @@ def projected_together(blocks: Sequence[nn.Module], x: Tensor, prompt: Any) -> T
     if not all(plain.sources(block, WHOLE_DPPB) for block in blocks):
         return None
     found: list[Any] = [plain.weights(block, WHOLE_DPPB) for block in blocks]
-    m = project(prompt, *[torch.cat([weights[k] for weights in found]) for k in (0, 1)])
-    parts = as_pixels(m).unflatten(3, (len(found), -1)).movedim(3, 0).contiguous().unbind()
+    m = as_pixels(project(prompt, *[torch.cat([weights[k] for weights in found]) for k in (0, 1)]))
+    parts = m.flatten(0, 2).unflatten(1, (len(found), -1)).transpose(0, 1).contiguous().unbind()
     for part, weights in zip(parts, found, strict=True):
-        x = ops.dppb(x, as_map(part), ops.DPPBWeights.of(*weights[2:]))
+        x = ops.dppb(x, as_map(part.unflatten(0, m.shape[:3])), ops.DPPBWeights.of(*weights[2:]))
     return x

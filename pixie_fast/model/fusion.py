@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import ops, reference
 from ..core.layout import as_map
 from ..core.precision import autocast
+from ..ops import convolutions
 from ..ops.routing import Route, route
 from ..portable.layers import gelu_, prepared
 from ..portable.sweep import sweep
@@ -37,6 +38,8 @@ def residual(model: reference.PixIE, scales: Sequence[Any], maps: list[Tensor]) 
 
 def on_kernels(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tensor:
     def head(tile: Tile, x: Tensor, first: Tensor, first_bias: Tensor, last: Tensor, last_bias: Tensor) -> Tensor:
+        if x.requires_grad and len(tiles) == 1:
+            return convolutions.gelu_conv(tile.conv(x, first), first_bias, last, last_bias)
         return tile.conv(ops.bias_gelu(tile.conv(x, first), first_bias), last, last_bias)
 
     tiles = for_inference(maps[0], CELL) if is_large(maps[0]) else [whole(maps[0], CELL)]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..core.layout import as_map, as_pixels, channels_last
 from ..core.private import as_own_matrix
+from ..ops import convolutions
 from ..ops.routing import ON_KERNELS, Route, route
 from ..portable.layers import pointwise, prepared
 from ..portable.sweep import sweep
@@ -39,7 +40,7 @@ def denoise_(maps: list[Tensor], scales: Sequence[Any]) -> None:
     shifts = folds.tap_shifts(maps[0]) if way in ON_KERNELS else None
     in_halves = way is Route.KERNELS and is_large(maps[0])
     for scale in scales[1:]:
-        maps.append(down(way, scale, 0, maps[-1], None, shifts))
+        maps.append(down(way, scale, 0, maps, len(maps), shifts))
     for k, row in enumerate(zip(*[scale.denoise for scale in scales], strict=True)):
         for s, block in enumerate(row):
             if in_halves and (found := plain.weights(block, WHOLE_BLOCK)):  # frees the block's input between them
@@ -49,11 +50,12 @@ def denoise_(maps: list[Tensor], scales: Sequence[Any]) -> None:
             else:
                 maps[s] = block(maps[s])
             if s:
-                maps[s] = down(way, scales[s], k + 1, maps[s - 1], maps[s], shifts)
+                maps[s] = down(way, scales[s], k + 1, maps, s, shifts)
 
 
-def down(way: Route, scale: Any, k: int, finer: Tensor, own: Tensor | None, shifts: Any) -> Tensor:
-    """Entry `k` of a scale's stream: `down(finer)`, merged with the scale's `own` map if there is one yet."""
+def down(way: Route, scale: Any, k: int, maps: list[Tensor], s: int, shifts: Any) -> Tensor:
+    """Entry `k` of scale `s`'s stream: `down` of the finer map, merged with the scale's own if there is one yet."""
+    finer, own = maps[s - 1], maps[s] if k else None
     plan: plain.Plan = {("down", str(k)): DOWN}
     if own is not None:
         plan["merge", str(k - 1)] = MERGE
@@ -61,16 +63,22 @@ def down(way: Route, scale: Any, k: int, finer: Tensor, own: Tensor | None, shif
         x = scale.down[k](finer)
         return x if own is None else scale.merge[k - 1](torch.cat([own, x], dim=1))
     if own is None:
-        return down_in_tiles(finer, *found) if way is Route.TILES else down_on_kernels(finer, found[0], shifts)
+        return down_in_tiles(finer, *found) if way is Route.TILES else down_on_kernels(way, maps, s, found[0], shifts)
     keep, other = found[1].flatten(1).split([own.shape[1], 4 * found[0].shape[0]], dim=1)
     if way is Route.TILES:
         return merge_in_tiles(finer, own, found[0], keep, other)
-    return merge_on_kernels(down_on_kernels(finer, found[0], shifts, other), own, keep, way)
+    return merge_on_kernels(down_on_kernels(way, maps, s, found[0], shifts, other), own, keep, way)
 
 
-def down_on_kernels(finer: Tensor, weight: Tensor, shifts: Tensor, then: Tensor | None = None) -> Tensor:
-    """One convolution, which does 16 multiply-adds for every 9."""
-    return F.conv2d(finer, folds.unshuffled(weight, shifts, then), stride=2, padding=1)
+def down_on_kernels(
+    way: Route, maps: list[Tensor], s: int, weight: Tensor, shifts: Tensor, then: Tensor | None = None
+) -> Tensor:
+    """One convolution, which does 16 multiply-adds for every 9. The finer map's next reader gets it through `Down`."""
+    finer, weight = maps[s - 1], folds.unshuffled(weight, shifts, then)
+    if way is not Route.KERNELS or not finer.requires_grad or finer.dtype != weight.dtype:
+        return F.conv2d(finer, weight, stride=2, padding=1)
+    maps[s - 1], x = convolutions.Down.apply(finer, weight)
+    return x
 
 
 def merge_on_kernels(x: Tensor, own: Tensor, keep: Tensor, way: Route) -> Tensor:

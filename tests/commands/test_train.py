@@ -57,9 +57,7 @@ def test_the_papers_loss_with_an_encoder_in_bf16(lol, tmp_path, command, random_
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter stands in for the GPU")
 def test_a_run_carries_on_past_wrong_kernels(lol, tmp_path, command, first_use, monkeypatch):
-    monkeypatch.setattr(
-        "pixie_fast.kernels.bias_gelu.bias_gelu_backward", lambda grad, x, bias, needs: (grad, x.new_ones(1, len(bias)))
-    )
+    monkeypatch.setattr("pixie_fast.kernels.conv_backward.down_backward", lambda grad, weight, other: 0 * other)
     with pytest.warns(pixie_fast.PortablePathWarning, match="differ from the portable path in the gradients"):
         command("train", lol, "-o", tmp_path / "run", *SHALLOW, "--steps=2")
     with pixie_fast.backend("torch"):

@@ -8,6 +8,7 @@ import torch
 
 from bench import cases, compiler, traffic
 from pixie_fast import reference
+from pixie_fast.evaluation import perceptual
 from pixie_fast.tuning.parity import MODES
 
 
@@ -15,9 +16,16 @@ def encoder(batch, height, width):
     return cases.Case(reference.Encoder(pretrained=False), {"image": torch.rand(batch, 3, height, width)})
 
 
+def lpips(batch, height, width):
+    """Only the first picture takes a gradient."""
+    with torch.device("cpu"):
+        module = perceptual.LPIPS(pretrained=False)
+    return cases.Case(module, cases.maps((batch, 3, height, width), "x", "target"), frozen=("target",))
+
+
 def launches(target, mode, name, size, options):
     with torch.device("cpu" if MODES[mode].autocast else "meta"):
-        case = (cases.CASES | {"encoder": encoder})[name](*size, **options)
+        case = (cases.CASES | {"encoder": encoder, "lpips": lpips})[name](*size, **options)
     return traffic.trace(case, MODES[mode], target=target, backward=name != "encoder").kernels
 
 

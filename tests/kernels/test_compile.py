@@ -18,6 +18,8 @@ OPS = [(build.__name__, SIZE, {}) for build in cases.OPS]
 WIDE_DPPB = ("dppb", SIZE, {"channels": 64})
 WIDE_BLOCK = ("denoising_block", SIZE, {"channels": 160, "heads": 5})  # past the planar route
 ENCODER = ("encoder", (1, 32, 32), {})
+BETWEEN_BLOCKS = ("model", SIZE, {"denoise": False, "dppb": False})
+LPIPS = ("lpips", SIZE, {})
 MODEL = [*OPS, ("model", SIZE, {})]
 OTHERS = [
     ("model", SIZE, {"width": 64, "attn_dim": 64}),
@@ -32,6 +34,7 @@ OTHERS = [
 SMALL_KERNELS = ("add_partials", "mdta_mix", "mdta_softmax")
 NO_DOTS = (*SMALL_KERNELS, "rms_norm", "gated_residual", "bias_gelu", "field_knots_kernel", "field_tokens")
 NO_DOTS += ("layer_norm", "rotary")
+NO_DOTS += ("lpips",)
 NVIDIA_ONLY = {"dconv_planar_bwd_kernel", "mdta_mix_bwd_kernel"}
 
 
@@ -62,7 +65,9 @@ def all_kernels():
 
 @pytest.mark.parametrize("target", slow_for(SHARED_LIMITS, "sm_80", "sm_86", "sm_120", "gfx942", "gfx1201"))
 def test_every_kernel_in_bf16(target):
-    found = compile_all(target, [("bf16", *job) for job in (*OPS, WIDE_DPPB, WIDE_BLOCK, ENCODER)])
+    found = compile_all(
+        target, [("bf16", *job) for job in (*OPS, WIDE_DPPB, WIDE_BLOCK, ENCODER, BETWEEN_BLOCKS, LPIPS)]
+    )
     assert_fits(found, target, "bf16")
     assert {x["kernel"] for x in found} >= all_kernels() - (set() if is_nvidia(target) else NVIDIA_ONLY)
 

@@ -36,7 +36,7 @@ def tiny(batch=1, height=50, image_width=70, depth=4, **options):
 def test_kernels(mode, image_width, launches, long_loops):
     check(tiny(image_width=image_width, depth=1), MODES[mode])
     gdfn = "gdfn_planar_kernel" if "16" in mode else "gdfn_fwd_kernel"
-    assert {"dppb_ffn_kernel", "dppb_step_bwd_kernel", gdfn, "bias_gelu_bwd_kernel"} <= set(launches)
+    assert {"dppb_ffn_kernel", "dppb_step_bwd_kernel", gdfn, "gelu_conv_bwd_kernel"} <= set(launches)
 
 
 @exhaustive

@@ -178,9 +178,8 @@ def test_a_block_on_the_kernels(change, launches):
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_the_layers_between_the_blocks(backend, change, monkeypatch):
-    """One layer of each step at a time. The one kernel here has its own tests, and is slow in the interpreter."""
-    monkeypatch.setattr(pixie_fast.ops, "bias_gelu", reference.functional.bias_gelu)
+def test_the_layers_between_the_blocks(backend, change, plain_between):
+    """One layer of each step at a time."""
     case = skeleton()
     for names in (
         ["stem", "prompt", "scales.1.down.0", "scales.2.merge.0", "fusion.conv1"],
@@ -273,10 +272,9 @@ def test_only_the_touched_block_leaves_and_only_for_that_long(refusals):
 
 @pytest.mark.parametrize("name", ["", ".ffn.dwconv"])
 @pytest.mark.parametrize("change", ["forward hook", "subclass"])
-def test_a_large_image_does_not_go_round_a_changed_block(name, change, launches, monkeypatch):
+def test_a_large_image_does_not_go_round_a_changed_block(name, change, launches, plain_between, monkeypatch):
     """Its untouched blocks run as two ops, without being called."""
     monkeypatch.setattr(pixie_fast.model.stream, "LARGE", 0)
-    monkeypatch.setattr(pixie_fast.ops, "bias_gelu", reference.functional.bias_gelu)
     monkeypatch.setattr(pixie_fast.model.blocks, "denoising_block", pixie_fast.portable.denoising_block)
     halves = []
     for op in ("layer_norm_mdta", "layer_norm_gdfn"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import pixie_fast
-from pixie_fast.kernels import bias_gelu
+from pixie_fast.kernels import bias_gelu, conv_backward
 from pixie_fast.model import trial
 from pixie_fast.ops.routing import Route, route
 
@@ -20,9 +20,9 @@ def model():
     return pixie_fast.PixIE(width=8, denoise=False, dppb=False).to(DEVICE)
 
 
-def spoil(monkeypatch, launcher, change):
-    original = getattr(bias_gelu, launcher)
-    monkeypatch.setattr(bias_gelu, launcher, lambda *arguments: change(original(*arguments)))
+def spoil(monkeypatch, launcher, change, module=bias_gelu):
+    original = getattr(module, launcher)
+    monkeypatch.setattr(module, launcher, lambda *arguments: change(original(*arguments)))
 
 
 def fail(*arguments):
@@ -85,7 +85,7 @@ def test_enhance_carries_on_past_wrong_kernels(change, message, model, first_use
 
 
 def test_one_wrong_gradient_bars_only_training(model, monkeypatch):
-    spoil(monkeypatch, "bias_gelu_backward", lambda grads: (grads[0], 0 * grads[1]))
+    spoil(monkeypatch, "gelu_conv_backward", lambda grads: (grads[0], 0 * grads[1], *grads[2:]), conv_backward)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         assert on_kernels(model)
         with pytest.warns(pixie_fast.PortablePathWarning, match="in the gradient"):

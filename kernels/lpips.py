@@ -1,0 +1,94 @@
+"""LPIPS: the distance between two maps of features, and the bias and ReLU after each of VGG's convolutions."""
+
+from collections.abc import Sequence
+
+import triton.language as tl
+from torch import Tensor
+
+from ..core.layout import channels_last, new_map
+from .common.activations import rms_normalise, rms_normalise_grad
+from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, settings, splits
+from .common.tiles import load_pixels, load_tile, load_vector, store_pixels, store_tile
+
+
+@kernel
+def lpips_distance_kernel(
+    a: tl.tensor,  # [B, count, CHANNELS]
+    b: tl.tensor,
+    weight: tl.tensor,
+    sums: tl.tensor,  # [B, parts] going forward. Going backward it is None, and the next three are used
+    grad: tl.tensor,
+    d_a: tl.tensor,  # or None
+    d_b: tl.tensor,  # or None
+    count: int,
+    parts: int,
+    EPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    image, place, channel = tl.program_id(0) // parts, tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_C)
+    scale, total = load_vector(weight, channel, CHANNELS) / CHANNELS / count, tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
+    if sums is None:
+        scale *= 2 * tl.load(grad + image)
+    for start in range(tl.program_id(0) % parts * BLOCK_P, count, parts * BLOCK_P):
+        pixels = image.to(tl.int64) * count + start, place, start + place < count
+        unit_a, factor_a = rms_normalise(load_pixels(a, pixels, channel, CHANNELS).to(tl.float32), EPS, CHANNELS)
+        unit_b, factor_b = rms_normalise(load_pixels(b, pixels, channel, CHANNELS).to(tl.float32), EPS, CHANNELS)
+        error = unit_a - unit_b
+        total += error * error
+        if d_a is not None:
+            store_pixels(rms_normalise_grad(scale * error, unit_a, factor_a, CHANNELS), d_a, pixels, channel, CHANNELS)
+        if d_b is not None:
+            store_pixels(rms_normalise_grad(-scale * error, unit_b, factor_b, CHANNELS), d_b, pixels, channel, CHANNELS)
+    if sums is not None:
+        tl.store(sums + tl.program_id(0), tl.sum(total * scale))
+
+
+@kernel
+def lpips_bias_relu_kernel(
+    x: tl.tensor,  # [count, CHANNELS]
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    CHANNELS: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    pixel, channel = tl.program_id(0).to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_C)
+    values = load_tile(x, pixel, pixel < count, channel, CHANNELS).to(tl.float32) + load_vector(bias, channel, CHANNELS)
+    store_tile(tl.where(values < 0, 0.0, values), out, pixel, pixel < count, channel, CHANNELS)  # a NaN stays one
+
+
+def tiling(name: str, x: Tensor) -> dict[str, int]:
+    return settings(name, x, x.shape[1]) | {"CHANNELS": x.shape[1], "BLOCK_C": block(x.shape[1])}
+
+
+def sweep(a: Tensor, b: Tensor, weight: Tensor, eps: float, grad: Tensor | None, grads: Grads) -> Tensor | None:
+    batch, count, config = len(a), a.shape[2] * a.shape[3], tiling("lpips_distance", a)
+    parts = splits(cdiv(count, config["BLOCK_P"]), batch, config)
+    sums = new_sums(a, batch, parts) if grad is None else None
+    launch(
+        lpips_distance_kernel, (batch * parts,), channels_last(a), channels_last(b), *dense(weight), sums, grad, *grads,
+        count, parts, EPS=eps, **config,
+    )  # fmt: skip
+    return sums
+
+
+def distance_forward(a: Tensor, b: Tensor, weight: Tensor, eps: float) -> Tensor:
+    sums = sweep(a, b, weight, eps, None, (None, None))
+    assert sums is not None
+    return sums.sum(1)
+
+
+def distance_backward(grad: Tensor, a: Tensor, b: Tensor, weight: Tensor, eps: float, needs: Sequence[bool]) -> Grads:
+    grads = tuple(new_map(x) if need else None for x, need in zip((a, b), needs, strict=True))
+    sweep(a, b, weight, eps, grad.contiguous(), grads)
+    return grads
+
+
+def bias_relu_forward(x: Tensor, bias: Tensor) -> Tensor:
+    count, config, out = x.numel() // x.shape[1], tiling("lpips_bias_relu", x), new_map(x)
+    grid = (cdiv(count, config["BLOCK_P"]),)
+    launch(lpips_bias_relu_kernel, grid, channels_last(x), *dense(bias), out, count, **config)
+    return out
