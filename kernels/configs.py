@@ -68,6 +68,7 @@ RULES: dict[str, list[Rules]] = {
     "gelu_conv_bwd": [{"": {"BLOCK_P": 32, "BLOCK_C": (16, 32, 64), "programs": 792}, "nvidia": {"maxnreg": 0}}],
     "lpips_distance": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4), "programs": 2112}}],
     "lpips_bias_relu": [{"": {"BLOCK_P": (256, 128, 64, 32, 16, 8)}}],
+    "lpips_pool": [{"": {"BLOCK_P": (64, 32, 16, 8, 4, 2)}}],
     "rotary": [{"": {"BLOCK_T": 32}}],
     "field_knots": [TOKEN_GRID],
     "field_tokens_bwd": [TOKEN_GRID],

@@ -1,6 +1,6 @@
 """LPIPS with the VGG backbone, for the loss and as a metric."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import resources
 
 import torch
@@ -56,16 +56,14 @@ def distance(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     return sweep(step, tiles, [(a, Cut(1)), (b, Cut(1))], [weight], Cut()) / a.shape[1:].numel()
 
 
-def through(stage: nn.Module, x: Tensor) -> Tensor:
-    """A stage of VGG. On the kernels, a convolution's bias and its ReLU take one pass, not two."""
-    if route("LPIPS", x) is not Route.KERNELS or any(weight.requires_grad for weight in stage.parameters()):
-        return stage(x)
-    for layer in stage.children():
-        if isinstance(layer, nn.Conv2d):
+def features_on_kernels(stages: Iterable[nn.Module], x: Tensor) -> Iterator[Tensor]:
+    """VGG with one pass between convolutions. The pooling that opens a stage is done by the stage before."""
+    for stage in stages:
+        *inner, last = [layer for layer in stage.children() if isinstance(layer, nn.Conv2d)]
+        for layer in inner:
             x = call(lpips.bias_relu, F.conv2d(x, layer.weight, padding=1), layer.bias)
-        elif not isinstance(layer, nn.ReLU):
-            x = layer(x)
-    return x
+        features, x = call(lpips.bias_relu_pool, F.conv2d(x, last.weight, padding=1), last.bias)
+        yield features
 
 
 class LPIPS(nn.Module):
@@ -90,8 +88,10 @@ class LPIPS(nn.Module):
     def features(self, x: Tensor) -> Iterable[Tensor]:
         """The network's own `forward` defines a class in every call, which torch.compile cannot trace."""
         found = [self.layers.scaling_layer(2 * channels_last(x) - 1)]
+        if route("LPIPS", x) is Route.KERNELS and not any(weight.requires_grad for weight in self.parameters()):
+            return list(features_on_kernels(self.layers.net.children(), found[0]))
         for stage in self.layers.net.children():
-            found.append(through(stage, found[-1]))
+            found.append(stage(found[-1]))
         return found[1:]
 
     def between(self, features: Iterable[Tensor], others: Iterable[Tensor]) -> Tensor:

@@ -104,7 +104,8 @@ class WideCat(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = [grad.new_empty_strided(x.shape, x.stride()) for x in ctx.likes]
         for pair in zip(grads, grad.split([x.shape[ctx.axis] for x in grads], ctx.axis), strict=True):
-            Tensor.copy_(*wide(pair))
+            target, source = wide(pair)
+            target.copy_(source)
         return None, *grads
 
 

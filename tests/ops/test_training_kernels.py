@@ -1,8 +1,11 @@
 """The kernels that only a training step runs: backward through `down` and `fusion`, and LPIPS."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 import pixie_fast
 from bench import cases, traffic
@@ -12,6 +15,7 @@ from pixie_fast.reference import functional
 from pixie_fast.tuning.parity import MODES, check
 
 from ..support import DEVICE, assert_same, outputs_and_gradients
+from .test_huge import reserve
 
 modes = pytest.mark.parametrize("mode", ["fp32", "bf16"])
 
@@ -110,6 +114,17 @@ def test_relu_keeps_a_nan(launches):
     torch.testing.assert_close(lpips.bias_relu(x, x.new_ones(3)), F.relu(x + 1), equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(2, 64, 7, 9), (2, 24, 4, 2)])
+def test_pooling_breaks_ties_as_torch_does(shape, dtype, launches):
+    """On small whole numbers, whose sums are exact."""
+    x, bias = (torch.randint(-2, 3, size, device=DEVICE).to(dtype) for size in (shape, shape[1:2]))
+    active = F.relu(x.requires_grad_() + bias[:, None, None])
+    got, want = lpips.bias_relu_pool(x, bias), (active, F.max_pool2d(active, 2))
+    grads = [torch.randint_like(y, 1, 9) for y in want]
+    torch.testing.assert_close(*((*y, *torch.autograd.grad(y, x, grads)) for y in (got, want)), rtol=0, atol=0)
+
+
 def test_the_whole_of_lpips(launches):
     module = perceptual.LPIPS(pretrained=False).to(DEVICE)
     x, target = torch.rand(2, 1, 3, 16, 18, device=DEVICE)
@@ -119,7 +134,7 @@ def test_the_whole_of_lpips(launches):
         want = outputs_and_gradients(loss, x)
     torch.testing.assert_close(got["output"], want["output"], rtol=1e-5, atol=0)
     assert (got[0] - want[0]).norm() <= 1e-4 * want[0].norm()
-    assert (launches.count("lpips_bias_relu_kernel"), launches.count("lpips_distance_kernel")) == (26, 10)
+    assert [launches.count(f"lpips_{name}_kernel") for name in ("bias_relu", "pool", "distance")] == [16, 10, 10]
 
 
 def test_lpips_distance_reads_each_map_once_each_way():
@@ -130,3 +145,27 @@ def test_lpips_distance_reads_each_map_once_each_way():
     case.reference.requires_grad_(False)
     trace, size = traffic.trace(case, MODES["bf16"]), 2 * case.inputs["a"].numel()
     assert [round(sum(x.bytes for x in way) / size, 2) for way in (trace.forward, trace.backward)] == [2, 3]
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="it needs the interpreter")
+def test_last_programs_past_element_2_to_the_31():
+    """The interpreter raises on an int32 overflow."""
+    from bench import interpreter
+
+    torch.use_deterministic_algorithms(False)
+    empty = functools.partial(torch.empty, device="meta", dtype=torch.bfloat16, requires_grad=True)
+    x, bias = empty(3, 4000, 6000, 32).permute(0, 3, 1, 2), empty(32).detach()
+    with traffic.recording() as found:
+        results = [
+            *convolutions.Down.apply(x, empty(64, 32, 4, 4)),
+            convolutions.gelu_conv(x, bias, empty(3, 32, 3, 3), empty(3)),
+            *lpips.bias_relu_pool(x, bias),
+            lpips.distance(lpips.bias_relu(x, bias), x.detach(), bias, 1e-8),
+        ]
+        torch.autograd.grad(results, x, [torch.empty_like(y) for y in results])
+    reached = set()
+    for launch in (y for y in found if y.kernel is not None):
+        with interpreter.last_program() as work:
+            launch.kernel[launch.grid](*tree_map_only(torch.Tensor, reserve, launch.args), **launch.settings)
+        reached |= {launch.name} if work.furthest_element > 2**31 else set()
+    assert reached == {y.name for y in found if y.kernel is not None} - {"add_partials_kernel"}
