@@ -60,8 +60,8 @@ RULES: dict[str, list[Rules]] = {
     "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
     "down_bwd": [
         {
-            "": {"BLOCK_P": 128, "BLOCK_C": (64, 128), "BLOCK_O": 32, "num_warps": 8, "num_stages": 3},
-            "32": {"BLOCK_C": 64},
+            "": {"BLOCK_P": 128, "BLOCK_C": 64, "BLOCK_O": 32, "num_warps": 8, "num_stages": 3},
+            "nvidia 16": {"maxnreg": 0},
             "amd": {"BLOCK_P": 64, "num_stages": 2},
         }
     ],

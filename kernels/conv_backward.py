@@ -21,6 +21,7 @@ def down_bwd_kernel(
     height: int,
     width: int,
     CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr,  # the power of two that holds them
     OUTPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_P: tl.constexpr,
@@ -28,26 +29,26 @@ def down_bwd_kernel(
     BLOCK_O: tl.constexpr,
 ) -> None:
     """A cell is the 2 x 2 pixels from (2y - 1, 2x - 1). All four read the same 2 x 2 of `grad`, so they share a dot."""
-    BLOCKS: tl.constexpr = (4 * CHANNELS + BLOCK_C - 1) // BLOCK_C
+    BLOCKS: tl.constexpr = 4 * PADDED // BLOCK_C
     STEPS: tl.constexpr = (OUTPUTS + BLOCK_O - 1) // BLOCK_O
     rows, columns = height // 2, width // 2
     cell = tl.program_id(0) // BLOCKS * BLOCK_P + tl.arange(0, BLOCK_P)
     line, x = cell // (columns + 1), cell % (columns + 1)
     image, y = (line // (rows + 1)).to(tl.int64), line % (rows + 1)
-    entry = tl.program_id(0) % BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C)  # of a cell's 4 * CHANNELS
-    below, across = entry // (2 * CHANNELS), entry % (2 * CHANNELS)
+    entry = tl.program_id(0) % BLOCKS * BLOCK_C + tl.arange(0, BLOCK_C)  # of a cell's 4 * PADDED
+    below, right, channel = entry // PADDED // 2, entry // PADDED % 2, entry % PADDED
+    across, is_channel = right * CHANNELS + channel, (channel < CHANNELS)[None, :]
 
     total, corner = tl.zeros((BLOCK_P, BLOCK_C), tl.float32), (image * rows + y) * columns + x
     for step in range(4 * STEPS):
         up, left, output = step // STEPS // 2, step // STEPS % 2, step % STEPS * BLOCK_O + tl.arange(0, BLOCK_O)
         inside = (image < batch) & (y >= up) & (y - up < rows) & (x >= left) & (x - left < columns)
         taps = weight + (output[:, None] * 16 + up * 8 + left * 2) * CHANNELS + (below * 4 * CHANNELS + across)[None, :]
-        matrix = tl.load(taps, mask=(output < OUTPUTS)[:, None] & (below < 2)[None, :], other=0.0)
+        matrix = tl.load(taps, mask=(output < OUTPUTS)[:, None] & is_channel, other=0.0)
         total = dot(load_tile(grad, corner - up * columns - left, inside, output, OUTPUTS), matrix, total, PRECISION)
 
-    row, column = (2 * y - 1)[:, None] + below[None, :], (2 * x - 1)[:, None] + (across // CHANNELS)[None, :]
-    mask = (image < batch)[:, None] & (below < 2)[None, :] & (row >= 0) & (row < height)
-    mask &= (column >= 0) & (column < width)
+    row, column = (2 * y - 1)[:, None] + below[None, :], (2 * x - 1)[:, None] + right[None, :]
+    mask = (image < batch)[:, None] & is_channel & (row >= 0) & (row < height) & (column >= 0) & (column < width)
     first = ((image * height + 2 * y - 1) * width + 2 * x - 1) * CHANNELS
     offsets = first[:, None] + (below.to(tl.int64) * width * CHANNELS + across)[None, :]
     tl.store(d_x + offsets, total + tl.load(other + offsets, mask=mask, other=0.0).to(tl.float32), mask=mask)
@@ -110,11 +111,12 @@ def gelu_conv_bwd_kernel(
 def down_backward(grad: Tensor, weight: Tensor, other: Tensor) -> Tensor:
     """`other`, plus the gradient of the input of a 4 x 4 convolution of stride 2."""
     (batch, channels, height, width), d_x = other.shape, new_map(other)
-    config = settings("down_bwd", other, channels)
+    config = settings("down_bwd", other, channels) | {"PADDED": block(channels)}
     tiles = cdiv(batch * (height // 2 + 1) * (width // 2 + 1), config["BLOCK_P"])
+    grid = (tiles * 4 * config["PADDED"] // config["BLOCK_C"],)
     launch(
-        down_bwd_kernel, (tiles * cdiv(4 * channels, config["BLOCK_C"]),), *map(channels_last, (grad, weight, other)),
-        d_x, batch, height, width, CHANNELS=channels, OUTPUTS=len(weight), PRECISION=precision(other), **config,
+        down_bwd_kernel, grid, *map(channels_last, (grad, weight, other)), d_x, batch, height, width,
+        CHANNELS=channels, OUTPUTS=len(weight), PRECISION=precision(other), **config,
     )  # fmt: skip
     return d_x
 

@@ -28,7 +28,7 @@ class Twins(torch.nn.Module):
         self.forms, self.fast, self.weights = (plain, fused), False, torch.nn.ParameterList(weights)
 
     def forward(self, *maps):
-        return self.forms[self.fast](*maps, *self.weights)
+        return self.forms[int(self.fast)](*maps, *self.weights)
 
 
 def twins(plain, fused, shape, maps, *weights, frozen=()):
@@ -154,7 +154,7 @@ def test_last_programs_past_element_2_to_the_31():
 
     torch.use_deterministic_algorithms(False)
     empty = functools.partial(torch.empty, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    x, bias = empty(3, 4000, 6000, 32).permute(0, 3, 1, 2), empty(32).detach()
+    x, bias = empty(3, 4001, 6000, 32).permute(0, 3, 1, 2), empty(32).detach()
     with traffic.recording() as found:
         results = [
             *convolutions.Down.apply(x, empty(64, 32, 4, 4)),
