@@ -28,7 +28,7 @@ class Twins(torch.nn.Module):
         self.forms, self.fast, self.weights = (plain, fused), False, torch.nn.ParameterList(weights)
 
     def forward(self, *maps):
-        return self.forms[int(self.fast)](*maps, *self.weights)
+        return self.forms[self.fast](*maps, *self.weights)
 
 
 def twins(plain, fused, shape, maps, *weights, frozen=()):
@@ -98,8 +98,9 @@ def test_lpips_distance(shape, frozen, mode, launches, long_loops):
 def test_lpips_distance_compiles(launches):
     torch.compiler.reset()
     case = distance((2, 16, 3, 5))
-    compiled = torch.compile(case.fast(), fullgraph=True, backend="aot_eager")
-    assert_same(*(outputs_and_gradients(x, *case.inputs.values()) for x in (compiled, case.fast())))
+    eager, compiled = case.fast(), case.reference
+    compiled.forms = [torch.compile(perceptual.distance, fullgraph=True, backend="aot_eager")]
+    assert_same(*(outputs_and_gradients(x, *case.inputs.values()) for x in (compiled, eager)))
     assert len(launches) == 4
 
 
