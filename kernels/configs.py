@@ -63,6 +63,17 @@ RULES: dict[str, list[Rules]] = {
     "add_long_partials": [{"": {"BLOCK_PARTS": 4, "BLOCK": 512}}],
     "pointwise": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4)}}],
     "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
+    "down_bwd": [
+        {
+            "": {"BLOCK_P": 128, "BLOCK_C": 64, "BLOCK_O": 32, "num_warps": 8, "num_stages": 3},
+            "nvidia 16": {"maxnreg": 0},
+            "amd": {"BLOCK_P": 64, "num_stages": 2},
+        }
+    ],
+    "gelu_conv_bwd": [{"": {"BLOCK_P": 32, "BLOCK_C": (16, 32, 64), "programs": 792}, "nvidia": {"maxnreg": 0}}],
+    "lpips_distance": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4), "programs": 2112}}],
+    "lpips_bias_relu": [{"": {"BLOCK_P": (256, 128, 64, 32, 16, 8)}}],
+    "lpips_pool": [{"": {"BLOCK_P": (64, 32, 16, 8, 4, 2)}}],
     "rotary": [{"": {"BLOCK_T": 32}}],
     "field_knots": [{"": {"BLOCK_T": 32, "BLOCK_C": (16, 32)}}],
     "field_tokens_bwd": [{"": {"BLOCK_T": 16, "BLOCK_C": (16, 32), "STAGES": 1, "num_warps": 2}}],
@@ -103,6 +114,7 @@ RULES: dict[str, list[Rules]] = {
         SWEEP_BACK,
         {
             "": {"RESIDENT": 0, "sums": (1, 1, 0), "PARK": (0, 0, 1), "TWICE": (0, 0, 0, 1), "BLOCK_H": 32},
+            "ampere 16": {"num_stages": (2, 2, 1, 2)},
             "hopper 16": {"RESIDENT": (1, 1, 1, 0), "BLOCK_H": (64, 128, 64, 32), "num_stages": (2, 2, 2, 1)},
         },
     ],
@@ -112,7 +124,12 @@ RULES: dict[str, list[Rules]] = {
         SWEEP_BACK,
         {"": {"BLOCK_C": 32}, "ampere 16": {"num_warps": 8, "slice_bytes": (32768, 32768, 32768, 0)}},
     ],
-    "dppb_compress_bwd": [SWEEP, SLICE, SWEEP_BACK, {"nvidia 16": {"num_warps": 8, "num_stages": (2, 2, 1)}}],
+    "dppb_compress_bwd": [
+        SWEEP,
+        SLICE,
+        SWEEP_BACK,
+        {"nvidia 16": {"num_warps": 8, "num_stages": (2, 2, 1)}, "ampere 16": {"slice_bytes": (32768, 32768, 0)}},
+    ],
     "ffn_weight_bwd": [
         {
             "": {"BLOCK_P": (64, 64, 32, 16), "num_stages": 3, "PACKED": 0, **SUM},

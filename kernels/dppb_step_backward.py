@@ -39,7 +39,7 @@ def modulate_backward(
     CHUNKS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """From the gradient of `modulate(values)`: stores those of its field, and returns that of `values` as two factors."""
+    """From the gradient of `modulate(values)`, stores its field's, and returns that of `values` as two factors."""
     _, row, terms = opened
     BLOCK_C: tl.constexpr = d_u.shape[1]
     channel = tl.arange(0, BLOCK_C)

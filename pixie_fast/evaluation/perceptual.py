@@ -1,6 +1,6 @@
 """LPIPS with the VGG backbone, for the loss and as a metric."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import resources
 
 import torch
@@ -11,6 +11,10 @@ from torch import Tensor, nn
 
 from ..core.layout import as_pixels, channels_last
 from ..core.precision import widen
+from ..ops import lpips
+from ..ops.checks import check_like
+from ..ops.registration import call
+from ..ops.routing import ON_KERNELS, Route, route, width_gap
 from ..portable.sweep import sweep
 from ..portable.tiles import Cut, Tile, cover, whole
 
@@ -38,14 +42,28 @@ def random_weights() -> dict[str, Tensor]:
 
 def distance(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
     """`[B]`, for one stage's features. torchmetrics' own form writes ten maps, and takes longer than VGG on a CPU."""
-    channels = a.shape[1]
+    channels, weight = a.shape[1], weight.flatten()
+    check_like(a, b=(b, a.shape), weight=(weight, (channels,)))
+    gap = "LPIPS's weights are not frozen" if weight.requires_grad else width_gap(channels, lpips.MAX_CHANNELS)
+    if route("LPIPS", a, b, weight, gap=gap) in ON_KERNELS:
+        return call(lpips.distance, a, b, weight, NORM_EPS / channels)
 
     def step(tile: Tile, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
         a, b = (F.rms_norm(widen(as_pixels(x)), [channels], eps=NORM_EPS / channels) for x in (a, b))
         return (a - b).square().sum((1, 2)) @ weight
 
     tiles = cover(a) if a.is_cpu else [whole(a)]
-    return sweep(step, tiles, [(a, Cut(1)), (b, Cut(1))], [weight.flatten()], Cut()) / a.shape[1:].numel()
+    return sweep(step, tiles, [(a, Cut(1)), (b, Cut(1))], [weight], Cut()) / a.shape[1:].numel()
+
+
+def features_on_kernels(stages: Iterable[nn.Module], x: Tensor) -> Iterator[Tensor]:
+    """VGG with one pass between convolutions. The pooling that opens a stage is done by the stage before."""
+    for stage in stages:
+        *inner, last = [layer for layer in stage.children() if isinstance(layer, nn.Conv2d)]
+        for layer in inner:
+            x = call(lpips.bias_relu, F.conv2d(x, layer.weight, padding=1), layer.bias)
+        features, x = call(lpips.bias_relu_pool, F.conv2d(x, last.weight, padding=1), last.bias)
+        yield features
 
 
 class LPIPS(nn.Module):
@@ -70,6 +88,8 @@ class LPIPS(nn.Module):
     def features(self, x: Tensor) -> Iterable[Tensor]:
         """The network's own `forward` defines a class in every call, which torch.compile cannot trace."""
         found = [self.layers.scaling_layer(2 * channels_last(x) - 1)]
+        if route("LPIPS", x) is Route.KERNELS and not any(weight.requires_grad for weight in self.parameters()):
+            return list(features_on_kernels(self.layers.net.children(), found[0]))
         for stage in self.layers.net.children():
             found.append(stage(found[-1]))
         return found[1:]
