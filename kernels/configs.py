@@ -136,6 +136,7 @@ RULES: dict[str, list[Rules]] = {
             "16": {"BLOCK_H": 64},
             "32": {"BLOCK_H": 32},
             "nvidia 16": {"BLOCK_H": (64, 64, 64, 128), "num_warps": (4, 4, 4, 8), "PACKED": 1},
+            "ampere 16": {"num_stages": (3, 3, 3, 1)},
         }
     ],
     "dconv": [  # the route: past these widths, a planar tile does not fit on the chip

@@ -100,3 +100,7 @@ class LPIPS(nn.Module):
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         return self.between(self.features(x), self.features(target))
+
+
+def random_lpips() -> LPIPS:
+    return LPIPS(pretrained=False)

@@ -5,6 +5,7 @@ import functools
 import json
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ SHAPE = (2, 3, 100, 150)
 MARGIN = 4  # the kernels' error may be this many times the portable path's
 SINGLE_BOUND = 0.5  # for one gradient, unless the portable path's error is near it
 
+LossMaker = Callable[[], nn.Module]
+
 _one_at_a_time = threading.Lock()
 
 
@@ -37,16 +40,17 @@ class Trial(NamedTuple):
     autocast: torch.dtype | None
     tf32: bool
     backward: bool
+    loss: LossMaker | None = None  # of a loss between two images, if that has kernels too
 
 
-def checked_backend(model: PixIE, backward: bool = False) -> AbstractContextManager:
+def checked_backend(model: PixIE, backward: bool = False, loss: LossMaker | None = None) -> AbstractContextManager:
     """The portable path, if the kernels fail for this model under the present autocast. A chosen backend stays."""
     x = next(model.parameters())
     if is_chosen() or route("PixIE", x) is not Route.KERNELS or all_layers_are_changed():
         return nullcontext()
     config = replace(model.config, encoder=None, max_prompt_tokens=None, token_dim=16)
     tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    trial = Trial(config, x.device, x.dtype, autocast_dtype(x), tf32, backward)
+    trial = Trial(config, x.device, x.dtype, autocast_dtype(x), tf32, backward, loss)
     with _one_at_a_time:
         return nullcontext() if passes(trial) else backend("torch")
 
@@ -74,7 +78,7 @@ def passes(trial: Trial) -> bool:
 
 def describe(trial: Trial) -> dict[str, Any]:
     """What a verdict holds for, tuned launch settings included."""
-    subject = {name: str(value) for name, value in trial._asdict().items()}
+    subject = {name: getattr(value, "__name__", str(value)) for name, value in trial._asdict().items()}
     settings = sorted((str(key), values) for key, values in tuned.of(trial.device).items())
     return subject | cache.describe(trial.device, "kernels", "ops", "model") | {"tuned": settings}
 
@@ -101,13 +105,15 @@ def find_fault(trial: Trial) -> str | None:
         for scale in model.scales:
             del scale.blocks[1:]
         randomise(model).to(trial.device, trial.dtype)
+        loss = None if trial.loss is None else trial.loss().to(trial.device, trial.dtype)
         tokens = [torch.randn(SHAPE[0], trial.config.token_dim, 5, 7)] * trial.config.uses_tokens
         tensors = [x.to(trial.device, trial.dtype) for x in (torch.randn(SHAPE), torch.rand(SHAPE), *tokens)]
     with backend("torch"):
-        want = results(trial, copy.deepcopy(model).double(), *(x.double() for x in tensors))
-        portable = results(trial, model, *tensors)
+        exact: Any = [None if x is None else copy.deepcopy(x).double() for x in (model, loss)]
+        want = results(trial, *exact, *(x.double() for x in tensors))
+        portable = results(trial, model, loss, *tensors)
     try:
-        got = results(trial, model, *tensors)
+        got = results(trial, model, loss, *tensors)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compiler, its build step and the driver share no narrower class
@@ -120,7 +126,7 @@ def find_fault(trial: Trial) -> str | None:
     return None
 
 
-def results(trial: Trial, model: nn.Module, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
+def results(trial: Trial, model: Any, loss: Any, grad: Tensor, *inputs: Tensor) -> dict[str, Tensor]:
     """In float64 on the CPU. A gradient of a few elements can be mostly rounding, so it counts only with the rest."""
     casting = torch.autocast(trial.device.type, trial.autocast, enabled=trial.autocast is not None, cache_enabled=False)
     with torch.set_grad_enabled(trial.backward), casting:
@@ -132,4 +138,10 @@ def results(trial: Trial, model: nn.Module, grad: Tensor, *inputs: Tensor) -> di
             grads = [x.cpu().double().flatten() for x in torch.autograd.grad(out, parameters, grad)]
         found["the gradients"] = torch.cat(grads)
         found |= {f"the gradient of {name}": x for name, x in zip(names, grads, strict=True) if len(x) >= 16}
+    if loss is not None:
+        image = inputs[0].detach().requires_grad_()
+        with torch.enable_grad(), casting:
+            value = loss(image, inputs[0].flip(2))
+        found["the loss"] = value.detach().cpu().double()
+        found["the loss's gradient"] = torch.autograd.grad(value, image, torch.ones_like(value))[0].cpu().double()
     return found

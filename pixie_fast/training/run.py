@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from ..core import devices
 from ..data import pairs
+from ..evaluation.perceptual import random_lpips
 from ..model import PixIE
 from ..model.trial import checked_backend
 from . import folder, processes, replay, samples, scenes
@@ -87,7 +88,7 @@ def train(
         loader = DataLoader(batches, None, sampler=shares, num_workers=workers, pin_memory=device.type == "cuda")
         step = Step(state, group.wrap(model), loss, prompts, devices.has_bf16(device) if how.bf16 is None else how.bf16)
         with step.casting():
-            stack.enter_context(checked_backend(model, backward=True))
+            stack.enter_context(checked_backend(model, True, random_lpips if recipe.lpips else None))
         work: Work = replay.Replayed(step.work, state) if group.size == 1 and replay.is_possible(device) else step.work
         take_steps(lambda batch: work(step.begin(batch)), steps, loader, how.validate_every, monitor)
         return int(state.step)

@@ -68,9 +68,10 @@ def test_peak_memory_above_4_megapixels(backend, size, mode, budget):
 
 def test_backward_traffic():
     backward = trace("model").backward
-    assert moved(backward) <= moved(trace("model", fast=False).backward) / 4
-    assert len(backward) <= 500
-    assert moved(trace("denoising_block").backward) / PASS <= 36
+    assert moved(backward) / PIXELS <= 18_000
+    assert len(backward) <= 400
+    assert moved(trace("denoising_block").backward) / PASS <= 33
+    assert moved(trace("dppb").backward) / PASS <= 11.5
 
 
 def test_the_field_op_never_builds_the_upsampled_map():

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import pixie_fast
-from pixie_fast.kernels import bias_gelu, conv_backward
+from pixie_fast.evaluation.perceptual import random_lpips
+from pixie_fast.kernels import bias_gelu, conv_backward, lpips
 from pixie_fast.model import trial
 from pixie_fast.ops.routing import Route, route
 
@@ -139,3 +140,11 @@ def test_the_default_model_passes(dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
         assert on_kernels(pixie_fast.PixIE(encoder=None).cuda(), backward=dtype is torch.bfloat16)
+
+
+def test_the_kernels_of_a_loss_are_tried_too(model, first_use, monkeypatch):
+    assert on_kernels(model, loss=random_lpips)
+    next(first_use.iterdir()).unlink()
+    spoil(monkeypatch, "pool_backward", torch.neg, lpips)
+    with pytest.warns(pixie_fast.PortablePathWarning, match="differ from the portable path in the loss's gradient"):
+        assert not on_kernels(model, loss=random_lpips)
