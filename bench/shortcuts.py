@@ -72,8 +72,8 @@ def operator(operation: Any, original: Any) -> Callable[..., Any]:
 def install(scope: Any) -> None:
     of_block = remembered(attributes(tl.block_type), lambda element, shape: (element.name, *map(int, shape)))
     of_tensor = remembered(functools.partial(attributes(tl.tensor), None), lambda kind: kind.name)
-    tl.block_type.__init__ = lambda self, element_ty, shape: vars(self).update(of_block(element_ty, shape))
-    tl.tensor.__init__ = lambda self, handle, type: vars(self).update(of_tensor(type), handle=handle)
+    tl.block_type.__init__ = lambda self, element_ty, shape: self.__dict__.update(of_block(element_ty, shape))
+    tl.tensor.__init__ = lambda self, handle, type: self.__dict__.update(of_tensor(type), handle=handle)
     interpreter._get_np_dtype = remembered(interpreter._get_np_dtype, lambda kind: kind.name)
     for name, operation in OPERATORS.items():
         scope.set_attr(tl.tensor, f"__{name}__", operator(operation, getattr(tl.tensor, f"__{name}__")))

@@ -206,7 +206,9 @@ def dppb_ffn_kernel(
     for unit in tl.static_range(0, HIDDEN if RESIDENT else 0, BLOCK_H):
         blocks += (load_block(layers, unit, CHANNELS, HIDDEN, BLOCK_C, BLOCK_H),)
     # With no weight to keep, a program takes one row, and holds nothing in registers for the next.
-    for step in range(end - first if RESIDENT or expand is not None else 1):
+    for step in tl.range(
+        end - first if RESIDENT or expand is not None else 1, disable_licm=between is not None and BLOCK_C <= 32
+    ):
         token_row = first + step
         at, row = open_row(knots, strip, image, token_row * PATCH + line, PATCH)
         if expand is not None:
@@ -219,8 +221,10 @@ def dppb_ffn_kernel(
         values = working(load_pixels(x, at, channel, CHANNELS), x.dtype.element_ty, PACKED)
         if update is not None:
             values = add_gated(values, attended.to(values.dtype), row, 0, CHANNELS, CHUNKS, PRECISION)
-        if PARK or between is not None:
-            store_pixels(values, out if between is None else between, at, channel, CHANNELS)
+        if between is not None:
+            store_pixels(values, between, at, channel, CHANNELS)
+        if PARK:
+            store_pixels(values, out, at, channel, CHANNELS)
         u = modulate(values, row, SCALE, CHANNELS, CHUNKS, PRECISION).to(knots.dtype.element_ty)
         total = tl.zeros(u.shape, tl.float32)
         for k in tl.static_range(len(blocks)):
@@ -232,7 +236,7 @@ def dppb_ffn_kernel(
         result = add(narrow(total, values), load_vector(fc2_bias, channel, CHANNELS).to(values.dtype))
         if PARK:
             tl.debug_barrier()
-            values = load_pixels(out if between is None else between, at, channel, CHANNELS).to(values.dtype)
+            values = load_pixels(out, at, channel, CHANNELS).to(values.dtype)
         values = add_gated(values, result, row, SCALE + 2, CHANNELS, CHUNKS, PRECISION)
         store_pixels(values, out, at, channel, CHANNELS)
 

@@ -141,7 +141,7 @@ def ffn_backward(
 ) -> Grads:
     """Runs the kernel on its first three `inputs` and first two `outputs`, and returns the FFN's weight gradients."""
     layers, config = ffn_arguments(weights), sweep.config
-    resident = config["RESIDENT"] and layers[4] <= 4 * config["BLOCK_C"]
+    resident = bool(config["RESIDENT"]) and layers[4] <= 4 * config["BLOCK_C"]
     config |= {
         "CHUNKS": 3 if weights.attention is None else 6,
         "HIDDEN": layers[4],

@@ -1,7 +1,10 @@
 """The modulation field's backward pass, with no atomics.
 
 A kernel that has the field's gradient along one row of a strip stores that of the row's terms, in `d_terms`, which is
-`[B * height * PATCH, strips, 3 * (TOKENS + 2), channels]`. Each token then collects from the rows that it reaches.
+`[halves of patches, rows, strips, 3 * (TOKENS + 2), channels]`. Each token then collects from the rows that it reaches.
+
+Inside half a patch, all rows but the outer two weigh on a token linearly. So a kernel that has them all keeps only
+`FEW` rows of each half: the outer ones, and the two next to them, between which it shares out the rest.
 """
 
 from collections.abc import Sequence
@@ -15,13 +18,20 @@ from .common.launch import Grads, cdiv, kernel, launch, new_sums, settings
 from .common.tiles import dot, load_pixels, load_tile, load_vector, store_pixels, store_tile, widen
 from .field import hat, launch_bands, open_row, open_strip, program_band, widest_strip
 
+FEW = tl.constexpr(4)
+
 
 @triton.jit
 def terms_of_row(strip: tl.tuple, y: tl.tensor, TOKENS: tl.constexpr, PATCH: tl.constexpr) -> tl.tuple:
-    """For pixel row `y` of the whole batch: its strip's basis, and its place in `d_terms`."""
+    """A strip's basis, and its place in row `y` of `d_terms`."""
     basis, left, _, used, _, width, _ = strip
     first = (tl.cast(y, tl.int64) * tl.cdiv(width, TOKENS) + left // (TOKENS * PATCH)) * (3 * (TOKENS + 2))
     return basis, (first, tl.arange(0, used.shape[0]), used)
+
+
+@triton.jit
+def term_grads(d_field: tl.tensor, basis: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return tl.trans(dot(tl.trans(d_field), basis, None, PRECISION))
 
 
 @triton.jit
@@ -34,9 +44,7 @@ def store_field_grad(
     PITCH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    basis, place = terms
-    product = tl.trans(dot(tl.trans(d_field), basis, None, PRECISION))
-    store_pixels(product, d_terms, place, channel, CHANNELS, PITCH)
+    store_pixels(term_grads(d_field, terms[0], PRECISION), d_terms, terms[1], channel, CHANNELS, PITCH)
 
 
 @kernel
@@ -55,10 +63,21 @@ def field_terms_bwd_kernel(
     image, index, first, last = program_band(height, width, TOKENS, PATCH)
     strip = open_strip(index, height, width, grad.dtype.element_ty, TOKENS, TERMS, PATCH)
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    HALF: tl.constexpr = PATCH // 2
+    upper, lower = tl.zeros((TERMS, BLOCK_C), tl.float32), tl.zeros((TERMS, BLOCK_C), tl.float32)
     for y in range(first, last + 1):
         d_field = load_pixels(grad, open_row(d_terms, strip, image, y, PATCH)[0], channel, CHANNELS)
-        terms = terms_of_row(strip, image * height * PATCH + y, TOKENS, PATCH)
-        store_field_grad(d_field, d_terms, terms, channel, CHANNELS, CHANNELS, PRECISION)
+        product, within = term_grads(d_field, strip[0], PRECISION), y % HALF
+        share = (within - 1).to(tl.float32) * (1.0 / (HALF - 3))
+        if (within == 0) | (within == HALF - 1):
+            kept = (image * height * 2 + y // HALF) * FEW
+            place = terms_of_row(strip, kept + tl.minimum(within, FEW - 1), TOKENS, PATCH)[1]
+            store_pixels(product, d_terms, place, channel, CHANNELS)
+            if within > 0:
+                store_pixels(upper, d_terms, terms_of_row(strip, kept + 1, TOKENS, PATCH)[1], channel, CHANNELS)
+                store_pixels(lower, d_terms, terms_of_row(strip, kept + 2, TOKENS, PATCH)[1], channel, CHANNELS)
+        upper = tl.where(within == 0, 0.0, upper + (1.0 - share) * product)
+        lower = tl.where(within == 0, 0.0, lower + share * product)
 
 
 @kernel
@@ -75,6 +94,7 @@ def field_tokens_bwd_kernel(
     CHANNELS: tl.constexpr,
     PATCH: tl.constexpr,
     TOKENS: tl.constexpr,
+    KEPT: tl.constexpr,  # rows in each half of a patch
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
@@ -86,13 +106,14 @@ def field_tokens_bwd_kernel(
     row, column, strips = token // width % height, token % width, tl.cdiv(width, TOKENS)
     side = tl.where(column % TOKENS == 0, -1, 1)
     shared = ((column + side) // TOKENS != column // TOKENS) & (column + side >= 0) & (column + side < width)
-    own = ((token // width).to(tl.int64) * PATCH * strips + column // TOKENS) * USED + column % TOKENS + 1
+    own = ((token // width).to(tl.int64) * (2 * KEPT) * strips + column // TOKENS) * USED + column % TOKENS + 1
     starts = (own * CHANNELS, (own + side * (USED - TOKENS)) * CHANNELS)
 
     zeros = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     d_products = (zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros)  # of each tap's weight times m
-    for step in tl.range(-(PATCH // 2) - 1, PATCH + PATCH // 2 + 1, num_stages=STAGES):
-        y, terms = row * PATCH + step, d_terms + tl.cast(step, tl.int64) * strips * (USED * CHANNELS) + channel[None, :]
+    for step in tl.range(KEPT - 1, 5 * KEPT + 1, num_stages=STAGES):  # counted from the patch above
+        y = (row - 1) * PATCH + step + (step + KEPT // 2) // KEPT * (PATCH // 2 - KEPT)
+        terms = d_terms + tl.cast(step - 2 * KEPT, tl.int64) * strips * (USED * CHANNELS) + channel[None, :]
         inside = ((token < tokens) & (y >= 0) & (y < height * PATCH))[:, None] & (channel < CHANNELS)[None, :]
         across: tl.tuple = ()
         for j in tl.static_range(3):
@@ -115,9 +136,9 @@ def field_tokens_bwd_kernel(
         store_tile(d_values, d_m, token, token < tokens, channel, CHANNELS)
 
 
-def new_term_grads(m: Tensor, strip: dict[str, int]) -> Tensor:
+def new_term_grads(m: Tensor, strip: dict[str, int], kept: int) -> Tensor:
     (batch, channels, height, width), tokens = m.shape, strip["TOKENS"]
-    return m.new_empty(batch * height * strip["PATCH"], cdiv(width, tokens), 3 * (tokens + 2), channels)
+    return m.new_empty(batch * height * 2, kept, cdiv(width, tokens), 3 * (tokens + 2), channels)
 
 
 def terms_backward(d_terms: Tensor, m: Tensor, weight: Tensor, strip: dict[str, int], needs: Sequence[bool]) -> Grads:
@@ -131,7 +152,7 @@ def terms_backward(d_terms: Tensor, m: Tensor, weight: Tensor, strip: dict[str, 
     launch(
         field_tokens_bwd_kernel, (programs, cdiv(channels, config["BLOCK_C"])),
         d_terms, channels_last(m), weight.contiguous(), d_m, d_weight, d_bias, tokens, height, width,
-        CHANNELS=channels, PATCH=strip["PATCH"], TOKENS=strip["TOKENS"], **config,
+        CHANNELS=channels, PATCH=strip["PATCH"], TOKENS=strip["TOKENS"], KEPT=d_terms.shape[1], **config,
     )  # fmt: skip
     return d_m, d_weight, d_bias
 
@@ -139,6 +160,6 @@ def terms_backward(d_terms: Tensor, m: Tensor, weight: Tensor, strip: dict[str, 
 def field_backward(grad: Tensor, m: Tensor, weight: Tensor, patch: int, needs: Sequence[bool]) -> Grads:
     """The gradients of `m`, `weight` and the bias."""
     strip = widest_strip(patch)
-    d_terms = new_term_grads(m, strip)
+    d_terms = new_term_grads(m, strip, FEW.value)
     launch_bands(field_terms_bwd_kernel, "field_terms_bwd", m, strip, channels_last(grad), d_terms)
     return terms_backward(d_terms, m, weight, strip, needs)

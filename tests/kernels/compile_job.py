@@ -26,7 +26,8 @@ def lpips(batch, height, width):
 def launches(target, mode, name, size, options):
     with torch.device("cpu" if MODES[mode].autocast else "meta"):
         case = (cases.CASES | {"encoder": encoder, "lpips": lpips})[name](*size, **options)
-    return traffic.trace(case, MODES[mode], target=target, backward=name != "encoder").kernels
+    passes = [False] if name == "encoder" else [False, True]  # a kernel may store more for backward
+    return [x for both in passes for x in traffic.trace(case, MODES[mode], target=target, backward=both).kernels]
 
 
 def main(target, jobs):

@@ -72,6 +72,7 @@ def test_every_kernel_in_bf16(target):
     assert {x["kernel"] for x in found} >= all_kernels() - (set() if is_nvidia(target) else NVIDIA_ONLY)
 
 
+@slow
 def test_a_new_size_compiles_nothing():
     sizes = [SIZE, (1, 16, 16), (3, 48, 272), (16, 256, 256), (1, 4000, 6000)]
     jobs = [("bf16", name, size, {}) for size in sizes for name, _, _ in OPS]

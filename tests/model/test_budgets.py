@@ -33,7 +33,8 @@ def test_the_counter_on_a_known_case():
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(("name", "passes"), [("dppb", 4), ("denoising_block", 5.5)])
 def test_block_traffic(name, passes, training):
-    assert 2 <= moved(trace(name, backward=training).forward) / PASS <= passes
+    saved = training and name == "dppb"  # the map between its steps
+    assert 2 <= moved(trace(name, backward=training).forward) / PASS - saved <= passes
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -114,6 +114,7 @@ def test_training_under_inductor_with_dynamic_shapes(launches, long_loops):
     assert (got - want).norm() <= 1e-4 * want.norm() and "dppb_ffn_bwd_kernel" in launches
 
 
+@pytest.mark.slow
 def test_fullgraph_with_the_encoder_and_autocast(random_encoders):
     torch.compiler.reset()
     eager, image = reference.PixIE(width=8).to(DEVICE), torch.rand(1, 3, 70, 100, device=DEVICE)

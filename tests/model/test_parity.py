@@ -72,7 +72,7 @@ def test_tokens_on_any_grid():
     check(case, MODES["fp32"])
 
 
-@pytest.mark.parametrize("value", [0.0, 1.0])
+@pytest.mark.parametrize("value", slow_for([0.0, 1.0], 1.0))
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=slow)])
 def test_flat_image_in_fp16_is_finite(value, backend):
     model = pixie_fast.PixIE(encoder=None, width=8, prompted=False).to(DEVICE, torch.float16)

@@ -28,6 +28,7 @@ from ..support import (
 )
 
 FP32 = MODES["fp32"]
+TRAINING_OPS = ("down", "gelu_conv", "lpips_distance", "bias_relu", "bias_relu_pool")  # see test_training_kernels.py
 
 
 def sliced(x):
@@ -121,7 +122,7 @@ def test_sums_of_squares_do_not_overflow_in_fp16(backend, launches):
 @pytest.mark.parametrize(
     ("op", "dtype"),
     [pytest.param(op, torch.float32, marks=[pytest.mark.slow] * (op == "dppb")) for op in SMALL]
-    + [("layer_norm_mdta", torch.bfloat16), ("layer_norm_gdfn", torch.bfloat16)],
+    + [pytest.param("layer_norm_mdta", torch.bfloat16, marks=pytest.mark.slow), ("layer_norm_gdfn", torch.bfloat16)],
 )
 def test_each_gradient_alone(op, dtype, launches):
     """With all else frozen it is unchanged, and less is launched, or less is moved, for it."""
@@ -208,7 +209,7 @@ def test_opcheck(op, launches):
 
 def test_every_registered_op_is_covered():
     on_triton = {name for name in torch.ops.pixie_fast if not name.startswith("tiled")}
-    assert {name.removesuffix("_backward") for name in on_triton} == set(SMALL)
+    assert {name.removesuffix("_backward") for name in on_triton} == {*SMALL, *TRAINING_OPS}
 
 
 @pytest.mark.slow

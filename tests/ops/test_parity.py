@@ -11,7 +11,7 @@ from pixie_fast.kernels import dppb_backward, dppb_step_backward, planar, planar
 from pixie_fast.kernels.common import launch
 from pixie_fast.tuning.parity import MODES, check
 
-from ..support import DEVICE, every_op
+from ..support import DEVICE, every_op, slow_for
 
 # Each case crosses a tile's edge on both axes, and has padded channels.
 TYPICAL = {
@@ -109,7 +109,7 @@ def test_odd_dppb(launches, long_loops, batch, rows, columns, channels, attentio
 
 
 @pytest.mark.parametrize("op", ["layer_norm_mdta", "layer_norm_gdfn"])
-@pytest.mark.parametrize("family", ["hopper", "rdna"])
+@pytest.mark.parametrize("family", slow_for(["hopper", "rdna"], "rdna"))
 @given(batch=batches, height=st.integers(1, 19), width=st.integers(2, 70), half=st.integers(2, 16))
 def test_planar_route_to_fp32_precision(op, family, batch, height, width, half, launches, monkeypatch):
     """It only runs in 16 bits, whose bound is too loose to show a small fault."""
@@ -149,7 +149,7 @@ def test_restormer_widths(channels, heads, mode, launches):
 @pytest.mark.parametrize(
     ("channels", "attn_dim", "mode"),
     [
-        (32, 64, "fp32"),
+        pytest.param(32, 64, "fp32", marks=pytest.mark.slow),
         (40, 16, "bf16"),
         pytest.param(72, 32, "fp32", marks=pytest.mark.slow),
         pytest.param(64, 32, "fp32", marks=pytest.mark.slow),

@@ -170,3 +170,17 @@ def test_last_programs_past_element_2_to_the_31():
             launch.kernel[launch.grid](*tree_map_only(torch.Tensor, reserve, launch.args), **launch.settings)
         reached |= {launch.name} if work.furthest_element > 2**31 else set()
     assert reached == {y.name for y in found if y.kernel is not None} - {"add_partials_kernel"}
+
+
+def test_opcheck(launches):
+    x, other = (x.to(DEVICE).requires_grad_() for x in cases.maps((1, 8, 4, 6), "x", "other").values())
+    vector, weight = torch.randn(8, device=DEVICE), torch.randn(8, 8, 4, 4, device=DEVICE)
+    half = x.detach()[:, :, :2, :3]
+    for op, *arguments in [
+        (convolutions.down_backward, half, weight, other.detach()),
+        (convolutions.gelu_conv, x, vector, weight[:3, :, :3, :3].clone(), vector[:3].clone()),
+        (lpips.distance, x, other, vector, 1e-6),
+        (lpips.bias_relu, x, vector),
+        (lpips.bias_relu_pool, x, vector),
+    ]:
+        torch.library.opcheck(op, tuple(arguments))

@@ -65,7 +65,7 @@ def test_any_patch(patch, grid, small_tiles):
     both_passes(cases.modulation_field(2, grid[0] * patch, grid[1] * patch, 3, patch))
 
 
-@pytest.mark.parametrize("mode", ["fp32", "autocast-bf16"])
+@pytest.mark.parametrize("mode", ["fp32", pytest.param("autocast-bf16", marks=pytest.mark.slow)])
 def test_model(mode, small_tiles):
     counts = small_tiles(1 << 16 if mode == "fp32" else 1 << 15)
     both_passes(tiny(1, 150, 190, depth=1), MODES[mode])
@@ -177,7 +177,9 @@ def test_training_takes_a_third_of_eagers_memory(small_tiles):
 @pytest.mark.parametrize(("rows", "bands", "mode"), [(1, 10, "fp32"), (2, 6, "bf16"), (5, 2, "fp32")])
 def test_kernels_in_bands(name, rows, bands, mode, launches, monkeypatch):
     case = cases.CASES[name](2, 5, 9, 40 if mode == "bf16" else 8, 2).to(DEVICE)
-    monkeypatch.setattr(banded.planar, "covers", lambda x, pointwise: False)  # as for a wide map in 16 bits
+    monkeypatch.setattr(
+        banded.planar, "covers", lambda x, pointwise, backward=False: False
+    )  # as for a wide map in 16 bits
     monkeypatch.setattr(banded, "needed_bands", lambda x, dconv: banded.bands(x, 9 * rows))
     with pixie_fast.backend("triton"):
         check(case, MODES[mode])

@@ -19,7 +19,11 @@ def attention_multiply_adds(inputs, outputs):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("attn_dim", "millions", "gflops"), [(16, 11.84, 65.09), (32, 19.23, 66.04), (64, 34.07, 67.96)]
+    ("attn_dim", "millions", "gflops"),
+    [
+        (16, 11.84, 65.09),
+        *(pytest.param(*row, marks=pytest.mark.slow) for row in [(32, 19.23, 66.04), (64, 34.07, 67.96)]),
+    ],
 )
 def test_table_4(attn_dim, millions, gflops, random_encoders):
     nn = pytest.importorskip("fvcore.nn")
