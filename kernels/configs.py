@@ -114,7 +114,7 @@ RULES: dict[str, list[Rules]] = {
         SWEEP_BACK,
         {
             "": {"RESIDENT": 0, "sums": (1, 1, 0), "PARK": (0, 0, 1), "TWICE": (0, 0, 0, 1), "BLOCK_H": 32},
-            "ampere 16": {"num_stages": (2, 2, 1, 2)},
+            "ampere 16": {"BLOCK_H": (32, 32, 16, 32)},
             "hopper 16": {"RESIDENT": (1, 1, 1, 0), "BLOCK_H": (64, 128, 64, 32), "num_stages": (2, 2, 2, 1)},
         },
     ],
