@@ -128,7 +128,7 @@ def show_counts(results: dict[str, Any], console: Console) -> None:
         "est. bound, us": "{bound_us:.0f}",
         "by": "{bound_by}",
     }
-    title = "Counts, not timings: the Triton path at 1088 x 1920 in bf16, for one pixel"
+    title = "Counts, not timings: the Triton path in bf16 at 1088 x 1920 (a step: 8 x 256 x 256), for one pixel"
     console.print(table(title, totals, results["totals"]))
     large = [row for row in results["kernels"] if row["bound_us"] >= 5]
     console.print(table("Counts for each kernel on sm_90; those bound under 5 us are only in the JSON", kernels, large))

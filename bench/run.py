@@ -92,7 +92,8 @@ def main(
         if HAS_TRITON and (not gpu if counts is None else counts):
             from bench.counts import count
 
-            for name in [name for name in cases or CASES if name in CASES and (cases or name != "model_with_encoder")]:
+            usual = [name for name in CASES if name != "model_with_encoder"]
+            for name in [name for name in cases or usual if name != "enhance"]:
                 counted = worker.run(count, name, not (quick and name.startswith("model")))
                 log.print(f"counting {name}: {counted.get('status', 'ok')}")
                 for part in ("totals", "kernels"):

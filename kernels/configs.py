@@ -137,6 +137,7 @@ RULES: dict[str, list[Rules]] = {
             "32": {"BLOCK_H": 32},
             "nvidia 16": {"BLOCK_H": (64, 64, 64, 128), "num_warps": (4, 4, 4, 8), "PACKED": 1},
             "ampere 16": {"num_stages": (3, 3, 3, 1)},
+            "hopper 16": {"programs": (528, 528, 264, 132)},  # all that fit at once; each writes a whole partial sum
         }
     ],
     "dconv": [  # the route: past these widths, a planar tile does not fit on the chip
@@ -231,7 +232,7 @@ def together(names: str, *choices: tuple[int, ...]) -> list[Settings]:
 
 LIMITS = each(maxnreg=(0, 128, 168, 255))
 USUAL = [*each(num_warps=(4, 8), num_stages=(1, 2, 3)), *LIMITS]
-PROGRAMS = each(programs=(264, 396, 528, 792, 1056, 2112))
+PROGRAMS = each(programs=(132, 264, 396, 528, 792, 1056, 2112))
 STRIPS = [*together("TOKENS num_warps", (4, 4), (8, 4), (8, 8)), *each(num_stages=(1, 2, 3)), *LIMITS]
 ROLLS = [*each(CELL_W=(4, 8), STAGES=(1, 2, 3)), *LIMITS, *PROGRAMS]
 ROLLS_BACK = [*each(STAGES=(1, 2, 3), RUN=(2, 4, 8), apart=(0, 1)), *PROGRAMS]

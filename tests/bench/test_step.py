@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench import cases, measure, plan
+from bench import cases, counts, measure, plan
 from pixie_fast import reference
 from pixie_fast.training.state import State
 
@@ -43,3 +43,9 @@ def test_every_variant_trains_fp32_weights_and_only_ours_is_held_to_repeat(varia
     assert seen == {(variant != plan.OURS, torch.float32, variant == plan.OURS)}
     assert compiled == ["PixIE", "Loss"] * (variant == "compile")
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_the_count_has_each_part_of_the_step():
+    rows = {(row["case"], row["pass"]): row for row in counts.count("step", compile_kernels=False)["totals"]}
+    assert [name.removeprefix("step: ") for name, way in rows if way == "backward"] == ["model", "LPIPS"]
+    assert len(rows) == 5 and all(row["fast_bytes"] > 500 for row in rows.values())
