@@ -122,7 +122,7 @@ RULES: dict[str, list[Rules]] = {
         SWEEP,
         SLICE,
         SWEEP_BACK,
-        {"": {"BLOCK_C": 32}, "ampere 16": {"num_warps": 8, "slice_bytes": (32768, 32768, 32768, 0)}},
+        {"": {"BLOCK_C": 32}, "ampere 16": {"num_warps": 8, "BLOCK_C": (32, 32, 32, 128)}},
     ],
     "dppb_compress_bwd": [
         SWEEP,

@@ -23,10 +23,10 @@ def lpips(batch, height, width):
     return cases.Case(module, cases.maps((batch, 3, height, width), "x", "target"), frozen=("target",))
 
 
-def launches(target, mode, name, size, options):
+def launches(target, mode, name, size, options, backward=True):
     with torch.device("cpu" if MODES[mode].autocast else "meta"):
         case = (cases.CASES | {"encoder": encoder, "lpips": lpips})[name](*size, **options)
-    passes = [False] if name == "encoder" else [False, True]  # a kernel may store more for backward
+    passes = [False, True] if backward and name != "encoder" else [False]  # a kernel may store more for backward
     return [x for both in passes for x in traffic.trace(case, MODES[mode], target=target, backward=both).kernels]
 
 

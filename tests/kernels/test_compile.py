@@ -35,7 +35,9 @@ SMALL_KERNELS = ("add_partials", "mdta_mix", "mdta_softmax")
 NO_DOTS = (*SMALL_KERNELS, "rms_norm", "gated_residual", "bias_gelu", "field_knots_kernel", "field_tokens")
 NO_DOTS += ("layer_norm", "rotary")
 NO_DOTS += ("lpips",)
-NVIDIA_ONLY = {"dconv_planar_bwd_kernel", "mdta_mix_bwd_kernel"}
+PLANAR_BACKWARD = {"dconv_planar_bwd_kernel", "mdta_mix_bwd_kernel"}
+PLANAR = {"gdfn_planar_kernel", "mdta_planar_gram_kernel", "mdta_planar_apply_kernel", "mdta_mix_kernel"}
+UNUSED = {"gfx942": PLANAR_BACKWARD, "gfx1201": PLANAR | PLANAR_BACKWARD}
 
 
 def compile_all(target, jobs):
@@ -69,7 +71,7 @@ def test_every_kernel_in_bf16(target):
         target, [("bf16", *job) for job in (*OPS, WIDE_DPPB, WIDE_BLOCK, ENCODER, BETWEEN_BLOCKS, LPIPS)]
     )
     assert_fits(found, target, "bf16")
-    assert {x["kernel"] for x in found} >= all_kernels() - (set() if is_nvidia(target) else NVIDIA_ONLY)
+    assert {x["kernel"] for x in found} >= all_kernels() - UNUSED.get(target, set())
 
 
 @slow
@@ -79,11 +81,18 @@ def test_a_new_size_compiles_nothing():
     assert [x["kernel"] for x in compile_all("sm_90", jobs) if x["job"] >= len(OPS)] == []
 
 
-@slow
 @pytest.mark.parametrize("target", SHARED_LIMITS)
-@pytest.mark.parametrize("mode", ["bf16", "fp16"])
-def test_the_whole_model(target, mode):
-    assert_fits(compile_all(target, [(mode, *job) for job in MODEL]), target, mode)
+@pytest.mark.parametrize(
+    ("mode", "backward"),
+    [
+        pytest.param("bf16", True, marks=slow),
+        pytest.param("fp16", False, marks=slow),
+        pytest.param("fp16", True, marks=exhaustive),
+    ],
+)
+def test_the_whole_model(target, mode, backward):
+    """`train` uses bf16, and `enhance` fp16."""
+    assert_fits(compile_all(target, [(mode, *job, backward) for job in MODEL]), target, mode)
 
 
 @pytest.mark.parametrize(
