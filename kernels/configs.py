@@ -49,6 +49,11 @@ SLICE: Rules = {  # the largest slice of SCC's weights that a program keeps
     "": {"slice_bytes": 32768},
     "amd": {"slice_bytes": (32768, 32768, 0)},
 }
+SLICE_BACK: Rules = SLICE | {  # it keeps the gradient too
+    "ampere": {"slice_bytes": 16384},
+    "32": {"slice_bytes": 0},
+    "hopper 32": {"slice_bytes": (32768, 32768, 0)},
+}
 FIELD: Rules = {"16": {"BLOCK_C": (16, 32, 64)}, "32": {"BLOCK_C": (16, 32)}, "": {"num_stages": 3}}
 SWEEP_BACK: Rules = {
     "": {"programs": 264, "num_warps": (8, 8, 4)},
@@ -120,21 +125,16 @@ RULES: dict[str, list[Rules]] = {
     ],
     "dppb_expand_bwd": [
         SWEEP,
-        SLICE,
+        SLICE_BACK,
         SWEEP_BACK,
         {"": {"BLOCK_C": 32}, "ampere 16": {"num_warps": 8, "BLOCK_C": (32, 32, 32, 128)}},
     ],
-    "dppb_compress_bwd": [
-        SWEEP,
-        SLICE,
-        SWEEP_BACK,
-        {"nvidia 16": {"num_warps": 8, "num_stages": (2, 2, 1)}, "ampere 16": {"slice_bytes": (32768, 32768, 0)}},
-    ],
+    "dppb_compress_bwd": [SWEEP, SLICE_BACK, SWEEP_BACK, {"nvidia 16": {"num_warps": 8, "num_stages": (2, 2, 1)}}],
     "ffn_weight_bwd": [
         {
             "": {"BLOCK_P": (64, 64, 32, 16), "num_stages": 3, "PACKED": 0, **SUM},
             "16": {"BLOCK_H": 64},
-            "32": {"BLOCK_H": 32},
+            "32": {"BLOCK_H": 32, "BLOCK_P": (32, 32, 32, 16)},
             "nvidia 16": {"BLOCK_H": (64, 64, 64, 128), "num_warps": (4, 4, 4, 8), "PACKED": 1},
             "ampere 16": {"num_stages": (3, 3, 3, 1)},
             "hopper 16": {"programs": (528, 528, 264, 132)},  # all that fit at once; each writes a whole partial sum

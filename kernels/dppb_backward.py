@@ -21,7 +21,7 @@ def dppb_backward(
     """The gradients of `x`, of `m` and of each weight."""
     need_x, need_field, need_ffn, need_scc = needs[0], needs[1:4], needs[4:8], needs[8:]
     grad, x, channels, (knots, *saved) = channels_last(grad), channels_last(x), x.shape[1], saved
-    strip = strip_settings(settings("dppb_bwd", m, channels)["TOKENS"], PATCH)
+    strip = strip_settings(settings("dppb_bwd", x, channels)["TOKENS"], PATCH)
     d_terms = new_term_grads(m, strip, PATCH // 2) if any(need_field) else None
 
     def chunks(start: int, end: int | None) -> list[Tensor | None]:

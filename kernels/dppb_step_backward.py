@@ -63,14 +63,12 @@ class Sweep:
 
     def __init__(self, name: str, x: Tensor, m: Tensor, strip: dict[str, int]) -> None:
         batch, channels, height, width = x.shape
-        self.config = config = settings(name, m, channels) | strip
+        self.config = config = settings(name, x, channels) | strip  # under autocast, x may be wider than m
         config |= {
             "CHANNELS": channels,
             "BLOCK_C": block(channels, config.get("BLOCK_C", 1 << 20)),
             "PRECISION": precision(m),
         }
-        if x.dtype != m.dtype:  # under autocast, fp32 maps leave no room to load ahead
-            config["num_stages"] = 1
         self.rows, self.grid = batch * height // PATCH, (height // PATCH, width // PATCH)
         self.strips, self.blocks = cdiv(width // PATCH, strip["TOKENS"]), cdiv(channels, config["BLOCK_C"])
         self.steps = cdiv(self.rows, splits(self.rows, self.strips * PATCH * self.blocks, config)) or 1
