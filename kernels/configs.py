@@ -64,14 +64,15 @@ SWEEP_BACK: Rules = {
 
 # A kernel's lists of rules apply in turn, after `COMMON`.
 RULES: dict[str, list[Rules]] = {
-    "add_partials": [{"": {"BLOCK_PARTS": 64, "BLOCK": 32}}],
-    "add_long_partials": [{"": {"BLOCK_PARTS": 4, "BLOCK": 512}}],
+    "add_partials": [{"": {"BLOCK_PARTS": 64, "BLOCK": 64}}],
+    "add_long_partials": [{"": {"BLOCK_PARTS": 4, "BLOCK": 1024}}],
     "pointwise": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4)}}],
     "bias_gelu": [{"": {"BLOCK_P": (256, 128, 64, 32), "BLOCK_C": (16, 32, 64, 128), "num_warps": 8, **SUM}}],
     "down_bwd": [
         {
             "": {"BLOCK_P": 128, "BLOCK_C": 64, "BLOCK_O": 32, "num_warps": 8, "num_stages": 3},
             "nvidia 16": {"maxnreg": 0},
+            "hopper 16": {"BLOCK_C": (64, 64, 128), "BLOCK_O": (32, 32, 64)},
             "amd": {"BLOCK_P": 64, "num_stages": 2},
         }
     ],
@@ -127,7 +128,11 @@ RULES: dict[str, list[Rules]] = {
         SWEEP,
         SLICE_BACK,
         SWEEP_BACK,
-        {"": {"BLOCK_C": 32}, "ampere 16": {"num_warps": 8, "BLOCK_C": (32, 32, 32, 128)}},
+        {
+            "": {"BLOCK_C": 32},
+            "ampere 16": {"num_warps": 8, "BLOCK_C": (32, 32, 32, 128)},
+            "hopper 16": {"BLOCK_C": (32, 32, 64, 32)},
+        },
     ],
     "dppb_compress_bwd": [SWEEP, SLICE_BACK, SWEEP_BACK, {"nvidia 16": {"num_warps": 8, "num_stages": (2, 2, 1)}}],
     "ffn_weight_bwd": [
@@ -196,6 +201,7 @@ RULES: dict[str, list[Rules]] = {
             "16": {"BLOCK_P": (128, 128, 64, 16), "BLOCK_O": (32, 32, 32, 32, 32, 16)},
             "32": {"BLOCK_P": (128, 64, 16), "BLOCK_O": (32, 32, 32, 32, 16)},
             "": {"num_warps": (4, 4, 8), "num_stages": 3, **SUM},
+            "hopper 16": {"BLOCK_P": (128, 128, 64, 64, 16)},
             "cdna": {"num_warps": 4},
         }
     ],

@@ -306,7 +306,7 @@ class Sweeps:
         if (d_hidden := self.d_hidden) is not None and step is not GATE:
             d_hidden = d_hidden.tensor_split([2 * dconv.outputs // 3], dim=1)[step is VALUES]
         jobs = [(operands, (d_hidden, self.d_pointwise, self.d_depthwise))]
-        if config.pop("apart") and self.d_pointwise is not None:
+        if config.pop("apart") and step is not COSINES and self.d_pointwise is not None:
             jobs = [((*operands[:2], None), (d_hidden, self.d_pointwise, None))]
             if self.d_depthwise is not None or operands[2] is not None:
                 jobs.append((operands, (None, None, self.d_depthwise)))

@@ -29,8 +29,8 @@ def tiny(batch=1, height=50, image_width=70, depth=4, **options):
     ("mode", "image_width"),
     [
         ("fp32", 60),
-        *(pytest.param(m, 70, marks=slow) for m in ("fp32", "autocast-bf16")),
-        *(pytest.param(m, 70, marks=exhaustive) for m in ("tf32", "bf16", "fp16", "autocast-fp16")),
+        pytest.param("autocast-bf16", 60, marks=slow),
+        *(pytest.param(m, 70, marks=exhaustive) for m in MODES),
     ],
 )
 def test_kernels(mode, image_width, launches, long_loops):
