@@ -205,10 +205,9 @@ def dppb_ffn_kernel(
     blocks: tl.tuple = ()
     for unit in tl.static_range(0, HIDDEN if RESIDENT else 0, BLOCK_H):
         blocks += (load_block(layers, unit, CHANNELS, HIDDEN, BLOCK_C, BLOCK_H),)
+    TIGHT: tl.constexpr = BLOCK_C <= 32 and (between is not None or x.dtype != knots.dtype)  # hoisting would spill
     # With no weight to keep, a program takes one row, and holds nothing in registers for the next.
-    for step in tl.range(
-        end - first if RESIDENT or expand is not None else 1, disable_licm=between is not None and BLOCK_C <= 32
-    ):
+    for step in tl.range(end - first if RESIDENT or expand is not None else 1, disable_licm=TIGHT):
         token_row = first + step
         at, row = open_row(knots, strip, image, token_row * PATCH + line, PATCH)
         if expand is not None:

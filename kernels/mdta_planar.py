@@ -84,7 +84,8 @@ def mdta_planar_gram_kernel(
     filters = load_filters(pointwise, depthwise, hidden, row % BLOCK_H < HEAD, CHANNELS, BLOCK_C, PACKED)
     room = width - left - tl.arange(0, LANES)[None, :] * CELL_W  # how many columns of each cell are inside the image
     rows, gram = no_sums(filters, CELL_W, LANES), tl.zeros((2 * BLOCK_H, 2 * BLOCK_H), tl.float32)
-    for y in tl.range(top - 2, end, num_stages=STAGES):
+    TIGHT: tl.constexpr = depthwise.dtype != pointwise.dtype  # under autocast, hoisting would spill
+    for y in tl.range(top - 2, end, num_stages=STAGES, disable_licm=TIGHT):
         corner = (image, y, left, height, width)
         sums, rows = roll(rows, (x, norm_weight, norm_bias), filters, corner, CHANNELS, CELL_W, LANES, PACKED)
         counted: tl.tuple = ()

@@ -227,7 +227,8 @@ def dconv_planar_bwd_kernel(
     d_sums = repeated(carried(repeated(zeros, CELL_W)), 2)  # and unfinished rows of its gradient
     d_taps = repeated(pair_sums(zeros), 9)
     d_weights, d_matrix = repeated(tl.zeros((ROWS, BLOCK_C), tl.float32), 2)
-    for y in tl.range(top - 2, end + 2, num_stages=STAGES):
+    TIGHT: tl.constexpr = STEP == VALUES and operands[0].dtype != normed.dtype  # hoisting would spill
+    for y in tl.range(top - 2, end + 2, num_stages=STAGES, disable_licm=TIGHT):
         corner, own = (image, y, left, height, width), (y > top) & (y <= end)
         newest = pointwise_row(weights, normed, corner, 0, 2, True, zeros, CHANNELS, RUN)
         hidden = (restored(above[0], zeros), restored(above[1], zeros), newest)
