@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pixie_fast import ops, reference
+from pixie_fast.core.halves import Half
 from pixie_fast.model.trial import randomise
 from pixie_fast.reference import functional
 from pixie_fast.reference.functional import PATCH
@@ -14,7 +15,7 @@ from pixie_fast.tuning.blocks import Case, denoising_block, dppb, maps
 
 
 class Op(nn.Module):
-    """An op and its weights. The fast op and its reference twin have the same name and arguments."""
+    """An op and its weights, which `bundle` may turn into its arguments. The reference twin has the same name."""
 
     def __init__(self, name: str, weights: dict[str, Tensor], bundle: Any = None, **options: Any) -> None:
         super().__init__()
@@ -26,7 +27,7 @@ class Op(nn.Module):
     def forward(self, *maps: Tensor) -> Tensor:
         weights = [getattr(self, name) for name in self.names]
         if self.bundle is not None:
-            weights = [self.bundle(*weights)]
+            weights = self.bundle(*weights)
         return getattr(ops if self.fast else functional, self.name)(*maps, *weights, **self.options)
 
 
@@ -68,7 +69,7 @@ def scc_attention(
         torch.empty(folded, attn_dim, 1, 1),
         torch.empty(folded),
     )
-    op = Op("scc_attention", weights._asdict(), ops.SCCWeights, patch=patch)
+    op = Op("scc_attention", weights._asdict(), lambda *tensors: [ops.SCCWeights(*tensors)], patch=patch)
     return OpCase(randomise(op), maps((batch, channels, height, width), "x"))
 
 
@@ -78,6 +79,34 @@ def layer_norm_mdta(batch: int, height: int, width: int, channels: int = 32, hea
 
 def layer_norm_gdfn(batch: int, height: int, width: int, channels: int = 32, expansion: float = 2.66) -> Case:
     return Case(randomise(reference.LayerNormGDFN(channels, expansion)), maps((batch, channels, height, width), "x"))
+
+
+def half(
+    batch: int,
+    height: int,
+    width: int,
+    channels: int = 48,
+    heads: int = 0,
+    hidden: int = 127,
+    norm: tuple[str, ...] = ("weight",),
+    biases: bool = True,
+    **options: bool,
+) -> Case:
+    """MDTA's op, or with no `heads` GDFN's, with their options. `norm` names the parameters that the norm has."""
+    outputs, inputs = (3 * channels, channels) if heads else (hidden * (1 + options.get("gated", True)), hidden)
+    shapes = {f"norm_{name}": (channels,) for name in norm}
+    shapes |= {"first": (outputs, channels, 1, 1), "second": (outputs, 1, 3, 3)}
+    shapes |= {"temperature": (heads, 1, 1)} if heads else {}
+    shapes |= {"last": (channels, inputs, 1, 1)}
+    shapes |= {"first_bias": (outputs,), "second_bias": (outputs,), "last_bias": (channels,)} if biases else {}
+    name, kind = ("layer_norm_mdta", ops.MDTAWeights) if heads else ("layer_norm_gdfn", ops.GDFNWeights)
+
+    def arguments(*tensors: Tensor) -> tuple[Any, ...]:
+        row = [*tensors[: len(norm)], *[None] * (2 - len(norm)), *tensors[len(norm) :], *[None] * (3 - 3 * biases)]
+        return Half.of(kind, row)[:4]
+
+    op = Op(name, {name: torch.empty(shape) for name, shape in shapes.items()}, arguments, **options)
+    return OpCase(randomise(op), maps((batch, channels, height, width), "x"))
 
 
 def model(batch: int, height: int, image_width: int, **options: Any) -> Case:

@@ -2,12 +2,14 @@
 
 A kernel's settings are those of every rule whose words all describe the launch, a later rule over an earlier one. The
 words are a family (`hopper`, `ampere` for any other NVIDIA GPU, `cdna`, `rdna`), its vendor (`nvidia`, `amd`), and
-`16` or `32` bits. A tuple has a value for each of `WIDTHS`; its last also holds for wider maps.
+`16` or `32` bits. A tuple has a value for each of `WIDTHS`; its last also holds for wider maps. Each of `THIRDS`
+takes the value of the next width up, and has a word of its own, such as `c96`.
 
 Upper-case names are the kernel's constexprs. `programs` is how many should share the map, and the rest are Triton's.
 A `maxnreg` of 0 sets no limit.
 """
 
+import bisect
 import functools
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ Settings = dict[str, int]
 Rules = dict[str, dict[str, int | tuple[int, ...]]]
 
 WIDTHS = (16, 32, 64, 128, 256, 512)
+THIRDS = (48, 96)
 VENDORS = {"hopper": "nvidia", "ampere": "nvidia", "cdna": "amd", "rdna": "amd", "interpreter": "nvidia"}
 
 COMMON: Rules = {
@@ -171,6 +174,7 @@ RULES: dict[str, list[Rules]] = {
         ROLLING,
         {"": {"num_warps": (1, 2, 4, 8)}, "hopper": {"maxnreg": 168}, "ampere": {"CELL_W": (8, 8, 8, 4)}},
     ],
+    "mdta_planar_wide_gram": [PLANAR, ROLLING, {"": {"CELL_W": 4, "stores_norm": (0, 0, 0, 1)}}],
     "gdfn_planar_bwd": [PLANAR, PLANAR_BACKWARD],
     "mdta_planar_bwd": [PLANAR, PLANAR_BACKWARD],
     "mdta_mix": [],
@@ -179,8 +183,18 @@ RULES: dict[str, list[Rules]] = {
     "mdta_apply": [HEAD, {"16": {"BLOCK_C": 128}, "32": {"BLOCK_C": 64}}],
     "mdta_apply_bwd": [HEAD, {"": {"BLOCK_C": (256, 128, 64, 32)}}],
     "mdta_qkv_bwd": [HEAD, {"": {"BLOCK_C": (256, 128, 64, 32), "num_stages": 1}}],
-    "gdfn_fwd": [GATE],
+    "gdfn_fwd": [
+        GATE,
+        {
+            "": {"BLOCK_C": WIDTHS, "num_warps": (4, 4, 4, 4, 8)},
+            "16": {"BLOCK_P": 64, "BLOCK_H": (32, 32, 32, 32, 32, 16)},
+            "32": {"BLOCK_P": (64, 64, 64, 32), "BLOCK_C": WIDTHS[:5]},
+            "hopper 16": {"BLOCK_P": (64, 128, 64), "BLOCK_H": 32},
+        },
+    ],
     "gdfn_gate_bwd": [GATE, {"": {**SUM}}],
+    "layer_norm_bwd": [{"": {"BLOCK_P": (128, 64, 32, 16, 8, 4), "BLOCK_O": 16, "num_warps": 8, "programs": 1056}}],
+    "dconv_weights": [{"": {"BLOCK": 1024}}],
     "dconv_pointwise": [
         {
             "16": {"BLOCK_P": (128, 128, 128, 64, 32, 16), "BLOCK_O": (64, 64, 64, 64, 32, 16)},
@@ -259,6 +273,7 @@ MOVES: dict[str, list[Settings]] = {
         *PROGRAMS,
     ],
     "mdta_planar_gram": [*ROLLS, *each(stores_norm=(0, 1))],
+    "mdta_planar_wide_gram": [*ROLLS, *each(stores_norm=(0, 1))],
     "mdta_planar_apply": ROLLS,
     "dppb_compress": [*STRIPS, *each(slice_bytes=(0, 32768, 65536)), *PROGRAMS],
     "dconv_bwd": each(planar=(0, 1)),
@@ -285,7 +300,7 @@ class Key(NamedTuple):
 
     kernel: str
     dtype: str
-    width: int  # one of `WIDTHS`
+    width: int  # one of `WIDTHS` or `THIRDS`
 
     def __str__(self) -> str:
         return f"{self.kernel} {self.dtype} {self.width}"
@@ -293,7 +308,7 @@ class Key(NamedTuple):
 
 @functools.cache
 def defaults(key: Key, family: str) -> Settings:
-    words, column = {family, VENDORS[family], key.dtype[-2:]}, WIDTHS.index(key.width)
+    words, column = {family, VENDORS[family], key.dtype[-2:], f"c{key.width}"}, bisect.bisect_left(WIDTHS, key.width)
     return {
         name: value[min(column, len(value) - 1)] if isinstance(value, tuple) else value
         for rules in (COMMON, *RULES[key.kernel])

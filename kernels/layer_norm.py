@@ -3,8 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from .common.activations import centre, rms_normalise
 from .common.launch import block, cdiv, dense, kernel, launch, settings
+from .common.thirds import standardise
 from .common.tiles import load_tile, load_vector, store_tile, widen
 
 
@@ -14,7 +14,7 @@ def layer_norm_kernel(
     update: tl.tensor,  # like x, or None
     scale: tl.tensor,  # [CHANNELS], with `update`
     weight: tl.tensor,
-    bias: tl.tensor,
+    bias: tl.tensor,  # or None, for a bias-free norm
     out: tl.tensor,
     eps: float,
     count: int,
@@ -27,15 +27,16 @@ def layer_norm_kernel(
     if update is not None:
         values += widen(load_tile(update, row, row < count, channel, CHANNELS)) * load_vector(scale, channel, CHANNELS)
         store_tile(values, x, row, row < count, channel, CHANNELS)
-    normed = rms_normalise(centre(values, CHANNELS), eps, CHANNELS)[0]
-    normed = normed * load_vector(weight, channel, CHANNELS) + load_vector(bias, channel, CHANNELS)
+    normed = standardise((values,), eps, CHANNELS, bias is not None)[0][0] * load_vector(weight, channel, CHANNELS)
+    if bias is not None:
+        normed += load_vector(bias, channel, CHANNELS)
     store_tile(normed, out, row, row < count, channel, CHANNELS)
 
 
 def layer_norm(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     eps: float,
     out: Tensor,
     update: Tensor | None = None,

@@ -12,15 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.layout import channels_last, new_map
+from ..core.layout import channels_last
 from ..reference.functional import L2_NORM_EPS, MDTAWeights
 from .common.launch import block, cdiv, kernel, launch, new_sums, settings
 from .common.partial_sums import sum_partials
 from .common.places import pixels, program_place, stepped
-from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile, widen
-from .dconv import Dconv, Norm, Source, dconv
+from .common.tiles import dot, load_tile, store_result, store_tile
+from .dconv import Dconv, Frame, Source, dconv
 
 EPS = tl.constexpr(L2_NORM_EPS)
+SIDE = tl.constexpr(128)  # the most of a head's channels that one program multiplies by as many others
 
 
 @triton.jit
@@ -33,12 +34,26 @@ def summary_of(summary: tl.tensor, image_head: tl.tensor, BLOCK_H: tl.constexpr)
 
 @triton.jit
 def head_columns(
-    channel: tl.tensor, head: tl.tensor, CHANNELS: tl.constexpr, HEAD: tl.constexpr, BLOCK_H: tl.constexpr
+    channel: tl.tensor, head: tl.tensor, lane: tl.tensor, CHANNELS: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tuple:
-    """Offsets and mask of the rows `channel` and one head's columns in the projection's weight."""
-    lane = tl.arange(0, BLOCK_H)
+    """Offsets and mask of the rows `channel` and the columns `lane` of one head in the projection's weight."""
     offsets = channel[:, None] * CHANNELS + head * HEAD + lane[None, :]
     return offsets, (channel < CHANNELS)[:, None] & (lane < HEAD)[None, :]
+
+
+@triton.jit
+def store_gram(
+    partials: tl.tensor,
+    gram: tl.tensor,
+    q_squares: tl.tensor,
+    k_squares: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    BLOCK_H: tl.constexpr,
+) -> None:
+    store_tile(gram, partials, row, row >= 0, column, BLOCK_H)
+    tl.store(partials + BLOCK_H * BLOCK_H + row, q_squares, mask=row // SIDE == column // SIDE)
+    tl.store(partials + (BLOCK_H + 1) * BLOCK_H + column, k_squares, mask=row // SIDE == column // SIDE)
 
 
 @kernel
@@ -54,6 +69,7 @@ def mdta_gram_kernel(
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED: tl.constexpr,
+    TAPS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
@@ -61,24 +77,26 @@ def mdta_gram_kernel(
 ) -> None:
     HEADS: tl.constexpr = GROUPS // 3
     DTYPE: tl.constexpr = hidden.dtype.element_ty
-    program, head, lane = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, BLOCK_H)
+    LANES: tl.constexpr = min(BLOCK_H, SIDE)
+    program, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    row, column = tl.arange(0, LANES), tl.arange(0, LANES)
+    if BLOCK_H > SIDE:
+        row, column = row + tl.program_id(1) * LANES, column + tl.program_id(2) * LANES
     source = (hidden, taps)
     start = program_place(program, height, width, steps, BLOCK_P, TILE_W)
-    gram = tl.zeros((BLOCK_H, BLOCK_H), tl.float32)
-    q_squares = tl.zeros((BLOCK_H,), tl.float32)
-    k_squares = tl.zeros((BLOCK_H,), tl.float32)
+    gram = tl.zeros((LANES, LANES), tl.float32)
+    q_squares = tl.zeros((LANES,), tl.float32)
+    k_squares = tl.zeros((LANES,), tl.float32)
     for step in range(steps):
         place = stepped(start, step, TILE_W)
         inside = pixels(place)[2][:, None]
-        q = tl.where(inside, dconv(source, place, head, lane, GROUPS, PADDED), 0.0)
-        k = tl.where(inside, dconv(source, place, HEADS + head, lane, GROUPS, PADDED), 0.0)
+        q = tl.where(inside, dconv(source, place, head, row, GROUPS, PADDED, TAPS), 0.0)
+        k = tl.where(inside, dconv(source, place, HEADS + head, column, GROUPS, PADDED, TAPS), 0.0)
         q_squares += tl.sum(q * q, 0)
         k_squares += tl.sum(k * k, 0)
         gram = dot(tl.trans(q.to(DTYPE)), k.to(DTYPE), gram, PRECISION)
     partials += ((start[0] * HEADS + head) * count + program % count) * ((BLOCK_H + 2) * BLOCK_H)
-    store_tile(gram, partials, lane, lane >= 0, lane, BLOCK_H)
-    tl.store(partials + BLOCK_H * BLOCK_H + lane, q_squares)
-    tl.store(partials + (BLOCK_H + 1) * BLOCK_H + lane, k_squares)
+    store_gram(partials, gram, q_squares, k_squares, row, column, BLOCK_H)
 
 
 @kernel
@@ -117,7 +135,8 @@ def mdta_apply_kernel(
     taps: tl.tensor,
     summary: tl.tensor,
     project: tl.tensor,  # [CHANNELS, CHANNELS]
-    residual: tl.tensor,  # like out, or None
+    bias: tl.tensor,  # it and the next may be None
+    residual: tl.tensor,
     out: tl.tensor,
     height: int,
     width: int,
@@ -126,6 +145,7 @@ def mdta_apply_kernel(
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED: tl.constexpr,
+    TAPS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
@@ -144,15 +164,12 @@ def mdta_apply_kernel(
         mixed = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
         for first in range(0, PADDED, BLOCK_V):
             within = first + tl.arange(0, BLOCK_V)
-            v = dconv(source, place, head, within, GROUPS, PADDED)
+            v = dconv(source, place, head, within, GROUPS, PADDED, TAPS)
             attention = load_tile(attentions, lane, lane >= 0, within, BLOCK_H)
             mixed = dot(v, tl.trans(attention.to(project.dtype.element_ty)), mixed, PRECISION)
-        offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
+        offsets, mask = head_columns(channel, head, lane, CHANNELS, GROUP)
         total = dot(mixed, tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), total, PRECISION)
-    at = pixels(place)
-    if residual is not None:
-        total += widen(load_pixels(residual, at, channel, CHANNELS))
-    store_pixels(total, out, at, channel, CHANNELS)
+    store_result(total, bias, residual, out, pixels(place), channel, CHANNELS)
 
 
 def qkv_dconv(shape: tuple[int, ...], weights: MDTAWeights) -> Dconv:
@@ -168,11 +185,12 @@ def new_summary(x: Tensor, weights: MDTAWeights) -> Tensor:
 def gram(qkv: Dconv, source: Source) -> Tensor:
     """The first sweep's partial sums, `[B, heads, count, BLOCK_H + 2, BLOCK_H]`."""
     batch, heads, block_h = qkv.shape[0], qkv.sizes["GROUPS"] // 3, block(qkv.sizes["GROUP"])
-    sweep = qkv.sweep(settings("mdta_gram", source.hidden, block_h), heads)
+    sides = cdiv(block_h, SIDE.value)
+    sweep = qkv.sweep(settings("mdta_gram", source.hidden, block_h), heads * sides**2)
     partials = new_sums(source.hidden, batch, heads, sweep.programs, block_h + 2, block_h)
     launch(
-        mdta_gram_kernel, (batch * sweep.programs * heads,), *source.part(0, 2 * qkv.outputs // 3), partials,
-        sweep.programs, *sweep.sizes, BLOCK_H=block_h, **sweep.settings,
+        mdta_gram_kernel, (batch * sweep.programs * heads, sides, sides), *source.part(0, 2 * qkv.outputs // 3),
+        partials, sweep.programs, *sweep.sizes, BLOCK_H=block_h, **sweep.settings,
     )  # fmt: skip
     return partials
 
@@ -187,27 +205,25 @@ def summarise(partials: Tensor, weights: MDTAWeights) -> Tensor:
     return summary
 
 
-def apply(qkv: Dconv, source: Source, summary: Tensor, weights: MDTAWeights, residual: Tensor | None) -> Tensor:
-    """The second sweep: the result, plus `residual` if there is one."""
+def apply(qkv: Dconv, source: Source, summary: Tensor, weights: MDTAWeights, x: Tensor, frame: Frame) -> Tensor:
+    """The second sweep."""
     (batch, channels), block_h = qkv.shape[:2], block(qkv.sizes["GROUP"])
-    out = qkv.new_map(channels) if residual is None else new_map(residual)
-    sweep = qkv.sweep(settings("mdta_apply", source.hidden, block_h))
+    sweep, ending = qkv.sweep(settings("mdta_apply", source.hidden, block_h)), frame.ending(x, source.hidden)
     block_c = sweep.settings["BLOCK_C"] = block(channels, sweep.settings["BLOCK_C"])
     launch(
         mdta_apply_kernel, (batch * sweep.programs * cdiv(channels, block_c),),
-        *source.part(2 * qkv.outputs // 3, qkv.outputs), summary, weights.project_weight.contiguous(), residual, out,
+        *source.part(2 * qkv.outputs // 3, qkv.outputs), summary, weights.project_weight.contiguous(), *ending,
         *sweep.sizes, BLOCK_H=block_h, **sweep.settings,
     )  # fmt: skip
-    return out
+    return ending[2]
 
 
-def attend(qkv: Dconv, source: Source, weights: MDTAWeights, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+def attend(qkv: Dconv, source: Source, weights: MDTAWeights, x: Tensor, frame: Frame) -> tuple[Tensor, Tensor]:
     """The result and the summary."""
     summary = summarise(gram(qkv, source), weights)
-    return apply(qkv, source, summary, weights, residual), summary
+    return apply(qkv, source, summary, weights, x, frame), summary
 
 
-def mdta_forward(x: Tensor, norm: Norm, weights: MDTAWeights) -> tuple[Tensor, Tensor]:
-    """`x + MDTA(LayerNorm(x))`, and the summary."""
+def mdta_forward(x: Tensor, frame: Frame, weights: MDTAWeights) -> tuple[Tensor, Tensor]:
     x, qkv = channels_last(x), qkv_dconv(x.shape, weights)
-    return attend(qkv, qkv.stored(x, *norm), weights, x)
+    return attend(qkv, qkv.source(x, frame), weights, x, frame)

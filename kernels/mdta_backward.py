@@ -11,7 +11,7 @@ from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, setting
 from .common.partial_sums import sum_partials
 from .common.places import pixels, program_place, stepped
 from .common.tiles import dot, load_pixels, load_tile, store_pixels, store_tile
-from .dconv import Norm, dconv
+from .dconv import Frame, dconv
 from .dconv_backward import dconv_backward
 from .mdta import EPS, head_columns, qkv_dconv, summary_of
 
@@ -23,17 +23,24 @@ def store_factor_grads(
     attention: tl.tensor,
     d_project: tl.tensor,
     d_attention: tl.tensor,
-    columns: tl.tuple,
+    channel: tl.tensor,
+    head: tl.tensor,
+    CHANNELS: tl.constexpr,
+    HEAD: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Splits the gradient of one head's `project @ attention` between the two. `d_project` may be None."""
     BLOCK_H: tl.constexpr = d_product.shape[1]
+    ROWS: tl.constexpr = BLOCK_H if BLOCK_H <= 64 else 16  # of the attention, at a time
     lane = tl.arange(0, BLOCK_H)
-    weights = tl.trans(tl.load(project + columns[0], mask=columns[1], other=0.0))
-    store_tile(dot(weights, d_product, None, PRECISION), d_attention, lane, lane >= 0, lane, BLOCK_H)
-    if d_project is not None:
-        transposed = tl.trans(load_tile(attention, lane, lane >= 0, lane, BLOCK_H))
-        tl.store(d_project + columns[0], dot(d_product, transposed, None, PRECISION), mask=columns[1])
+    for first in range(0, BLOCK_H, ROWS):
+        row = first + tl.arange(0, ROWS)
+        offsets, mask = head_columns(channel, head, row, CHANNELS, HEAD)
+        weights = tl.trans(tl.load(project + offsets, mask=mask, other=0.0))
+        store_tile(dot(weights, d_product, None, PRECISION), d_attention, row, row >= 0, lane, BLOCK_H)
+        if d_project is not None:
+            transposed = tl.trans(load_tile(attention, row, row >= 0, lane, BLOCK_H))
+            tl.store(d_project + offsets, dot(d_product, transposed, None, PRECISION), mask=mask)
 
 
 @kernel
@@ -53,6 +60,7 @@ def mdta_apply_bwd_kernel(
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED: tl.constexpr,
+    TAPS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
@@ -67,18 +75,17 @@ def mdta_apply_bwd_kernel(
     d_product = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     for step in range(steps):
         place = stepped(start, step, TILE_W)
-        v = dconv((hidden, taps), place, head, lane, GROUPS, PADDED)
+        v = dconv((hidden, taps), place, head, lane, GROUPS, PADDED, TAPS)
         at = pixels(place)
         d_out = load_pixels(grad, at, channel, CHANNELS)
         d_product = dot(tl.trans(d_out), v.to(hidden.dtype.element_ty), d_product, PRECISION)
 
     image_head = start[0] * HEADS + head
     partial = (image_head * count + program % count) * tl.num_programs(1) + tl.program_id(1)
-    columns = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
     if d_project is not None:
         d_project += program.to(tl.int64) * (CHANNELS * CHANNELS)
     attention, d_attention = summary_of(summary, image_head, BLOCK_H)[0], d_attention + partial * (BLOCK_H * BLOCK_H)
-    store_factor_grads(d_product, project, attention, d_project, d_attention, columns, PRECISION)
+    store_factor_grads(d_product, project, attention, d_project, d_attention, channel, head, CHANNELS, GROUP, PRECISION)
 
 
 @kernel
@@ -145,6 +152,7 @@ def mdta_qkv_bwd_kernel(
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED: tl.constexpr,
+    TAPS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_P: tl.constexpr,
     TILE_W: tl.constexpr,
@@ -161,13 +169,13 @@ def mdta_qkv_bwd_kernel(
     d_mixed = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
     for first in range(0, CHANNELS, BLOCK_C):
         channel = first + tl.arange(0, BLOCK_C)
-        offsets, mask = head_columns(channel, head, CHANNELS, GROUP, BLOCK_H)
+        offsets, mask = head_columns(channel, head, lane, CHANNELS, GROUP)
         weights = tl.load(project + offsets, mask=mask, other=0.0)
         d_mixed = dot(load_pixels(grad, at, channel, CHANNELS), weights, d_mixed, PRECISION)
     d_mixed = d_mixed.to(DTYPE)
-    q = dconv((hidden, taps), place, head, lane, GROUPS, PADDED)
+    q = dconv((hidden, taps), place, head, lane, GROUPS, PADDED, TAPS)
     q = (q * tl.load(inverse_qs + lane)[None, :]).to(DTYPE)
-    k = dconv((hidden, taps), place, HEADS + head, lane, GROUPS, PADDED)
+    k = dconv((hidden, taps), place, HEADS + head, lane, GROUPS, PADDED, TAPS)
     k = (k * tl.load(inverse_ks + lane)[None, :]).to(DTYPE)
 
     d_cosines += (place[0] * HEADS + head) * (BLOCK_H * BLOCK_H)
@@ -203,11 +211,11 @@ def softmax_backward(
 
 
 def mdta_backward(
-    grad: Tensor, x: Tensor, norm: Norm | None, weights: MDTAWeights, summary: Tensor, needs: Sequence[bool]
+    grad: Tensor, x: Tensor, frame: Frame, weights: MDTAWeights, summary: Tensor, needs: Sequence[bool]
 ) -> Grads:
-    """The gradients of `x`, the norm's two parameters and the four weights. With no norm there is no residual."""
+    """The gradients of `x`, the norm's two parameters and the four weights."""
     qkv = qkv_dconv(x.shape, weights)
-    source = qkv.stored(x) if norm is None else qkv.stored(x, *norm, keep=True)
+    source = qkv.source(x, frame, backward=True)
     channels, (batch, heads, _, block_h) = x.shape[1], summary.shape
     first, second = (settings(name, source.hidden, block_h) for name in ("mdta_apply_bwd", "mdta_qkv_bwd"))
     for config in (first, second):
@@ -236,5 +244,5 @@ def mdta_backward(
             grad, *source.part(0, values), summary, project, d_cosines, d_qkv, *sweep.sizes,
             **sweep.settings,
         )  # fmt: skip
-        before = dconv_backward(d_qkv, grad, x, norm, qkv, source, needs[:5])
+        before = dconv_backward(d_qkv, grad, x, frame, qkv, source, needs[:5])
     return *before, d_temperature, d_project

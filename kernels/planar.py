@@ -5,7 +5,8 @@ depthwise taps in registers. A tile is `LANES` *cells* of `CELL_H` x `CELL_W` pi
 The tile's columns go by position in the cell, and then by cell. So a pixel's neighbours are other registers of the same
 thread, and the depthwise convolution is nine multiply-adds that move nothing.
 
-A *source* is (a map, the weight and the bias of its LayerNorm), with None for both if the map has been through it.
+A *source* is (a map, the weight and the bias of its LayerNorm), with None for both if it needs none. The map's
+channels, and so the 1 x 1 convolution's weights, are in parts (thirds.py). An *ending* is as `Frame.ending` gives it.
 """
 
 from typing import Any
@@ -14,16 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.layout import new_map
-from .common.activations import centre, rms_normalise
-from .common.launch import cdiv, settings, splits
+from .common.activations import activate
+from .common.launch import cdiv, dense, settings, splits
 from .common.packed import add, as_words, from_words, multiply, multiply_add, narrow, ones_where, working
 from .common.places import pixels
-from .common.tiles import by_columns, dot, load_pixels, load_tile, load_vector, side_by_side, store_pixels, widen
-from .dconv import EPS, Norm
-from .layer_norm import layer_norm
-
-Source = tuple[Tensor, Tensor | None, Tensor | None]
+from .common.thirds import channel_parts, dot_parts, load_parts, standardise
+from .common.tiles import by_columns, load_pixels, load_tile, load_vector, side_by_side, store_pixels, widen
+from .dconv import BIAS, EPS, FIRST_BIAS, Frame
 
 
 @triton.jit
@@ -66,16 +64,22 @@ def load_normed(
     CHANNELS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     PACKED: tl.constexpr,
-) -> tl.tensor:
-    """`[BLOCK_C, pixels]`, zero outside the image."""
-    at, channel = pixels(place), tl.arange(0, BLOCK_C)
-    values = load_pixels(source[0], at, channel, CHANNELS)
+) -> tl.tuple:
+    """Parts of `[BLOCK_C, pixels]`, zero outside the image, and which pixels are inside."""
+    at, channels = pixels(place), channel_parts(BLOCK_C)
+    parts = load_parts(source[0], at, CHANNELS, BLOCK_C)
     if source[1] is not None:
-        weight = working(load_vector(source[1], channel, CHANNELS), DTYPE, PACKED)
-        bias = working(load_vector(source[2], channel, CHANNELS), DTYPE, PACKED)
-        values = narrow(rms_normalise(centre(widen(values), CHANNELS), EPS, CHANNELS)[0], weight)
-        values = multiply(multiply_add(values, weight, bias), ones_where(at[2], weight)[:, None]).to(DTYPE)
-    return tl.trans(values)
+        standard = standardise([widen(x) for x in parts], EPS, CHANNELS, source[2] is not None)[0]
+        parts = ()
+        for k in tl.static_range(len(channels)):
+            weight = working(load_vector(source[1], channels[k], CHANNELS), DTYPE, PACKED)
+            if source[2] is None:
+                parts += (multiply(narrow(standard[k], weight), weight).to(DTYPE),)
+            else:
+                bias = working(load_vector(source[2], channels[k], CHANNELS), DTYPE, PACKED)
+                values = multiply_add(narrow(standard[k], weight), weight, bias)
+                parts += (multiply(values, ones_where(at[2], weight)[:, None]).to(DTYPE),)
+    return [tl.trans(x) for x in parts], at[2]
 
 
 @triton.jit
@@ -85,15 +89,28 @@ def load_filters(
     hidden: tl.tensor,
     real: tl.tensor,
     CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> tl.tuple:
     """Both convolutions' weights for the channels `hidden`, and zeros for those that are not `real`."""
-    weights = load_tile(pointwise, hidden, real, tl.arange(0, BLOCK_C), CHANNELS)
+    weights = [load_tile(pointwise, hidden, real, channel, CHANNELS) for channel in channel_parts(BLOCK_C)]
     taps: tl.tuple = ()
-    for tap in tl.static_range(9):
-        taps += (working(tl.load(depthwise + hidden * 9 + tap, mask=real, other=0.0), weights.dtype, PACKED)[:, None],)
+    for tap in tl.static_range(TAPS):
+        values = tl.load(depthwise + hidden * TAPS + tap, mask=real, other=0.0)
+        taps += (working(values, pointwise.dtype.element_ty, PACKED)[:, None],)
     return weights, taps
+
+
+@triton.jit
+def multiplied(weights: tl.tuple, normed: tl.tuple, taps: tl.tuple) -> tl.tensor:
+    """The 1 x 1 convolution of what `load_normed` gives, in the dtype of `taps`, and with the bias if they have it."""
+    if len(taps) > BIAS:
+        return narrow(
+            dot_parts(weights, normed[0], tl.where(normed[1][None, :], widen(taps[FIRST_BIAS]), 0.0)), taps[0]
+        )
+    else:
+        return narrow(dot_parts(weights, normed[0], None), taps[0])
 
 
 @triton.jit
@@ -132,19 +149,28 @@ def tap_between(source: int, target: int, width: int) -> int:
 
 @triton.jit
 def convolve(
-    sums: tl.tuple, normed: tl.tensor, filters: tl.tuple, FIRST: tl.constexpr, CELL_W: tl.constexpr, LANES: tl.constexpr
+    sums: tl.tuple,
+    normed: tl.tuple,
+    filters: tl.tuple,
+    FIRST: tl.constexpr,
+    CELL_W: tl.constexpr,
+    LANES: tl.constexpr,
+    GELU: tl.constexpr = False,
 ) -> tl.tuple:
     """Adds the share of `normed`, the positions from `FIRST` on, to `sums`: one `[hidden, LANES]` for each position.
 
     They are in the dtype of the taps. A sum's first tap replaces it.
     """
     weights, taps = filters
-    hidden = by_columns(narrow(dot(weights, normed, None, "ieee"), taps[0]), LANES)
+    whole = multiplied(weights, normed, taps)
+    hidden = by_columns(activate(whole, weights[0].dtype) if GELU else whole, LANES)
     for k in tl.static_range(len(hidden)):
         updated: tl.tuple = ()
         for target in tl.static_range(len(sums)):
             if tap_between(FIRST + k, target, CELL_W) < 0:
                 updated += (sums[target],)
+            elif tap_between(FIRST + k, target, CELL_W) == 0 and len(taps) > BIAS:
+                updated += (multiply_add(hidden[k], taps[0], taps[BIAS]),)
             elif tap_between(FIRST + k, target, CELL_W) == 0:
                 updated += (multiply(hidden[k], taps[0]),)
             else:
@@ -154,21 +180,17 @@ def convolve(
 
 
 @triton.jit
-def repeated(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    copies: tl.tuple = ()
-    for _ in tl.static_range(COUNT):
-        copies += (x,)
-    return copies
-
-
-@triton.jit
-def store_sum(
-    total: tl.tensor, residual: tl.tensor, out: tl.tensor, at: tl.tuple, CHANNELS: tl.constexpr, PACKED: tl.constexpr
-) -> None:
-    """Stores `total`, `[pixels, BLOCK_C]` in fp32, plus the map `residual`."""
-    channel = tl.arange(0, total.shape[1])
-    values = working(load_pixels(residual, at, channel, CHANNELS), residual.dtype.element_ty, PACKED)
-    store_pixels(add(narrow(total, values), values), out, at, channel, CHANNELS)
+def store_sum(totals: tl.tuple, ending: tl.tuple, at: tl.tuple, CHANNELS: tl.constexpr, PACKED: tl.constexpr) -> None:
+    """`store_result` of a tile in parts."""
+    channels = channel_parts(len(totals) * totals[0].shape[1])
+    for k in tl.static_range(len(totals)):
+        total = totals[k]
+        if ending[0] is not None:
+            total += load_vector(ending[0], channels[k], CHANNELS)
+        if ending[1] is not None:
+            values = working(load_pixels(ending[1], at, channels[k], CHANNELS), ending[1].dtype.element_ty, PACKED)
+            total = add(narrow(total, values), values)
+        store_pixels(total, ending[2], at, channels[k], CHANNELS)
 
 
 def covers(x: Tensor, pointwise: Tensor, backward: bool = False) -> bool:
@@ -183,8 +205,8 @@ def strips(x: Tensor, config: dict[str, Any], programs_each: int = 1) -> tuple[i
     return across * cdiv(height, steps), (height, width, steps)
 
 
-def source(x: Tensor, norm: Norm, pointwise: Tensor, stores_norm: bool) -> Source:
+def source(x: Tensor, frame: Frame, pointwise: Tensor, stores_norm: bool) -> list[Any]:
     """Halos and heads repeat the norm, so on a wide map it can pay to store it."""
-    if stores_norm:
-        return layer_norm(x, *norm, EPS.value, new_map(pointwise, *x.shape)), None, None
-    return x, norm.weight.contiguous(), norm.bias.contiguous()
+    if stores_norm or frame.weight is None:
+        return [frame.normed(x, pointwise), None, None]
+    return [x, *dense(frame.weight, frame.bias)]

@@ -3,11 +3,13 @@
 A program keeps one block of hidden channels, and rolls down a strip. Each row of the input finishes the Dconv's result
 one row above it, and the gradient of the hidden map two rows above. So a cell of `CELL_W` pixels has a halo of two.
 
-What follows the Dconv is one of three `STEP`s, each with its `operands`:
+What follows the Dconv is one of these `STEP`s, each with its `operands`:
 
-- `GATE`, of GDFN: a gate and a projection. (the result's gradient, the projection, its partial gradients or None)
-- `VALUES`, of MDTA: the same without the gate, and with a projection for each image.
-- `COSINES`, of MDTA: the cosines between a head's q and k. (their gradient, the summary, None)
+- `GATE`, of GDFN: a gate and a projection. (the result's gradient, the projection, its partial gradients or None, None)
+- `GELU`: the same, ungated.
+- `VALUES`, of MDTA: the same with no activation, and with a projection for each image.
+- `COSINES`, of MDTA: those between a narrow head's q and k. (None, `mdta_cosines_bwd`'s matrix, None, its factors)
+- `WIDE_COSINES`: a block cannot hold a wider head, so the first operand is the map of q and k.
 """
 
 from collections.abc import Sequence
@@ -17,9 +19,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common.activations import activate_with_slope
-from .common.launch import Grads, kernel, launch, new_sums, settings
+from .common.activations import activate, activate_with_slope
+from .common.launch import Grads, in_parts, kernel, launch, new_sums, settings
 from .common.packed import (
+    add,
     as_words,
     awaited,
     from_words,
@@ -31,13 +34,13 @@ from .common.packed import (
     pair_sums,
 )
 from .common.places import pixels
-from .common.tiles import by_columns, dot, load_pixels, store_tile
-from .dconv import Dconv, Norm, unpadded
+from .common.thirds import channel_parts, dot_each, dot_parts, load_parts, zero_parts
+from .common.tiles import by_columns, dot, load_tile, repeated, store_tile
+from .dconv import BIAS, Dconv, Frame, unpadded
 from .dconv_backward import pointwise_backward
-from .mdta import EPS, summary_of
-from .planar import abreast, join_pairs, load_filters, program_strip, repeated, source, split_pairs, strips
+from .planar import abreast, join_pairs, load_filters, multiplied, program_strip, split_pairs, strips
 
-GATE, VALUES, COSINES = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+GATE, GELU, VALUES, COSINES, WIDE_COSINES = map(tl.constexpr, range(5))
 CELL_W = tl.constexpr(4)
 PAIR = tl.constexpr(8)
 MOST_ROWS = 64  # of a block: sixteen for each warp
@@ -57,36 +60,14 @@ def block_outputs(
     if STEP == GATE:
         within = number * (ROWS // 2) + row // (2 * PAIR) * PAIR + row % PAIR
         output, exists = row // PAIR % 2 * PADDED + within, within < PADDED
-    elif STEP == VALUES:
-        within = number * ROWS + row
-        output, exists = 2 * GROUPS // 3 * PADDED + within, within < GROUPS // 3 * PADDED
-    else:
+    elif STEP == COSINES:
         within = row % (ROWS // 2)
         output, exists = (row // (ROWS // 2) * (GROUPS // 3) + number) * PADDED + within, within < PADDED
+    else:
+        output = (STEP == VALUES) * (2 * GROUPS // 3 * PADDED) + number * ROWS + row
+        exists = output < (2 * GROUPS // 3 if STEP == WIDE_COSINES else GROUPS) * PADDED
     stored, real = unpadded(output, GROUPS, GROUP, PADDED)
     return output, exists, stored, real & exists
-
-
-@triton.jit
-def cosines_matrix(
-    operands: tl.tuple, image_head: tl.tensor, real: tl.tensor, DTYPE: tl.constexpr, HEAD: tl.constexpr
-) -> tl.tuple:
-    """The matrix that takes q stacked on k to their gradient, and a factor for each row that fp16 has no range for."""
-    _, cosines, inverse_norms, _ = summary_of(operands[1], image_head, HEAD)
-    row = tl.arange(0, 2 * HEAD)
-    own, other = row[:, None], row[None, :]
-    entry, crossed = tl.minimum(own, other) * HEAD + tl.maximum(own, other) - HEAD, own // HEAD != other // HEAD
-    d_cosine = tl.load(operands[0] + image_head * (HEAD * HEAD) + entry, mask=crossed, other=0.0)
-    inverse = tl.load(inverse_norms + row, mask=real, other=0.0)
-    along = tl.sum(d_cosine * tl.load(cosines + entry, mask=crossed, other=0.0), 1)
-    along = tl.where(inverse < 1.0 / EPS, along, 0.0)  # a clamped norm passes no gradient
-    matrix = tl.where(own == other, -along[:, None], d_cosine) * inverse[None, :]
-    if DTYPE == tl.float16:
-        matrix = tl.where(inverse[None, :] < 1.0 / EPS, matrix, 0.0)  # in fp16, such a channel is all zeros
-        peak = tl.maximum(tl.max(tl.abs(matrix), 1), 1e-30)
-        return (matrix / peak[:, None]).to(DTYPE), (inverse * peak)[:, None]
-    else:
-        return (matrix * inverse[:, None]).to(DTYPE), 1.0
 
 
 @triton.jit
@@ -107,24 +88,35 @@ def cell_row(
 
 
 @triton.jit
+def load_columns(x: tl.tensor, at: tl.tuple, matrix: tl.tuple, CHANNELS: tl.constexpr) -> tl.tuple:
+    """As `load_normed`, of a map that `matrix` is to multiply."""
+    parts = load_parts(x, at, CHANNELS, len(matrix) * matrix[0].shape[1])
+    return [tl.trans(part.to(matrix[0].dtype)) for part in parts], at[2]
+
+
+@triton.jit
 def pointwise_row(
-    matrix: tl.tensor,
+    matrix: tl.tuple,
+    taps: tl.tuple,
+    factor: tl.tensor,
     x: tl.tensor,
     corner: tl.tuple,
     down: tl.constexpr,
     HALO: tl.constexpr,
     wanted: tl.tensor,
-    like: tl.tensor,
     CHANNELS: tl.constexpr,
     RUN: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> tl.tuple:
-    """A 1 x 1 convolution of a row of cells with their halos, by position. One dot takes `RUN` positions."""
-    LANES: tl.constexpr = like.shape[1]
+    """`multiplied` for a row of cells with their halos, by position, or else times a `factor`. A dot takes `RUN`."""
     row: tl.tuple = ()
     for first in tl.static_range(-HALO, CELL_W + HALO, RUN):
         at = cell_row(corner, down, first, 2 if CELL_W + HALO - first == 2 else RUN, wanted, LANES)
-        values = load_pixels(x, at, tl.arange(0, matrix.shape[1]), CHANNELS).to(matrix.dtype)
-        row += by_columns(narrow(dot(matrix, tl.trans(values), None, "ieee"), like), LANES)
+        columns = load_columns(x, at, matrix, CHANNELS)
+        if factor is None:
+            row += by_columns(multiplied(matrix, columns, taps), LANES)
+        else:
+            row += by_columns(narrow(dot_parts(matrix, columns[0], None) * factor, taps[0]), LANES)
     return row[: CELL_W + 2 * HALO]
 
 
@@ -177,6 +169,20 @@ def through_gate(result: tl.tuple, d_gated: tl.tuple, DTYPE: tl.constexpr) -> tl
     return gated, d_result
 
 
+@triton.jit
+def through_gelu(result: tl.tuple, d_active: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    d_result: tl.tuple = ()
+    both = [activate_with_slope(x, DTYPE) for x in result]
+    for k in tl.static_range(len(result)):
+        d_result += (multiply(both[k][1], d_active[k]),)
+    return [pair[0] for pair in both], d_result
+
+
+@triton.jit
+def row_sum(row: tl.tuple) -> tl.tensor:
+    return pair_sums(add(add(row[0], row[1]), add(row[2], row[3])))
+
+
 @kernel
 def dconv_planar_bwd_kernel(
     normed: tl.tensor,  # [B, height, width, CHANNELS]
@@ -185,7 +191,7 @@ def dconv_planar_bwd_kernel(
     operands: tl.tuple,  # a projection is [CHANNELS, its inputs], and its partial gradients [count, B, ...]
     d_hidden: tl.tensor,  # this step's part of [B, height, width, GROUPS * PADDED]; it and the next two may be None
     d_pointwise: tl.tensor,  # [count, B, GROUPS * GROUP, CHANNELS]
-    d_depthwise: tl.tensor,  # [count, B, GROUPS * GROUP, 9]
+    d_depthwise: tl.tensor,  # [count, B, GROUPS * GROUP, TAPS]
     batch: int,
     count: int,
     height: int,
@@ -196,6 +202,7 @@ def dconv_planar_bwd_kernel(
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED: tl.constexpr,
+    TAPS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -206,34 +213,45 @@ def dconv_planar_bwd_kernel(
 ) -> None:
     DTYPE: tl.constexpr = pointwise.dtype.element_ty
     OUTPUTS: tl.constexpr = GROUPS * PADDED
-    INPUTS: tl.constexpr = GROUP if STEP == GATE else CHANNELS  # of the projection
-    program, number, channel = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS, tl.arange(0, BLOCK_C)
+    INPUTS: tl.constexpr = CHANNELS if STEP == VALUES else GROUP  # of the projection
+    SIDE: tl.constexpr = 2 * CHANNELS  # of the cosines' matrix
+    program, number, channels = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS, channel_parts(BLOCK_C)
     image, left, top, end = program_strip(program, height, width, steps, CELL_W * LANES)
     output, exists, stored, real = block_outputs(number, STEP, GROUPS, GROUP, PADDED, ROWS)
-    weights, taps = load_filters(pointwise, depthwise, stored, real, CHANNELS, BLOCK_C, PACKED)
+    weights, taps = load_filters(pointwise, depthwise, stored, real, CHANNELS, TAPS, BLOCK_C, PACKED)
     paired: tl.tuple = ()
-    for tap in tl.static_range(0, 8, 2):
+    for tap in tl.static_range(0, TAPS - 1, 2):
         paired += in_one_register(taps[tap], taps[tap + 1], steps >> 31)
-    taps = paired + taps[8:]
+    taps = paired + taps[TAPS - 1 :]
+    factor = None
+    if operands[3] is not None:
+        factor = tl.load(operands[3] + image * SIDE + stored, mask=real, other=0.0)[:, None]
     if STEP == COSINES:
-        matrix, factor = cosines_matrix(operands, image * BLOCKS + number, real, DTYPE, ROWS // 2)
-        column = left + tl.arange(0, LANES)[None, :] * CELL_W - 1
+        rows = operands[1] + (image * SIDE + stored[:, None]) * SIDE
+        matrix = tl.load(rows + stored[None, :], mask=real[:, None] & real[None, :], other=0.0)
+    elif STEP == WIDE_COSINES:
+        matrix = [load_tile(operands[1], image * SIDE + stored, real, c, SIDE) for c in channel_parts(2 * BLOCK_C)]
     else:
-        entries, used = (stored % INPUTS)[:, None] + channel * INPUTS, real[:, None] & (channel < CHANNELS)[None, :]
-        matrix = tl.load(operands[1] + (STEP == VALUES) * image * (CHANNELS * INPUTS) + entries, mask=used, other=0.0)
+        entries = [((stored % INPUTS)[:, None] + c * INPUTS, real[:, None] & (c < CHANNELS)[None, :]) for c in channels]
+        projection = operands[1] + (STEP == VALUES) * image * (CHANNELS * INPUTS)
+        matrix = [tl.load(projection + entry[0], mask=entry[1], other=0.0) for entry in entries]
+    column = left + tl.arange(0, LANES)[None, :] * CELL_W - 1
 
     zeros = tl.zeros((ROWS, LANES), taps[0].dtype)
     above = repeated(carried(repeated(zeros, CELL_W + 4)), 2)  # rows of the hidden map
     d_sums = repeated(carried(repeated(zeros, CELL_W)), 2)  # and unfinished rows of its gradient
-    d_taps = repeated(pair_sums(zeros), 9)
-    d_weights, d_matrix = repeated(tl.zeros((ROWS, BLOCK_C), tl.float32), 2)
+    d_taps, d_biases = repeated(pair_sums(zeros), 9), repeated(pair_sums(zeros), 2)
+    d_weights, d_matrix = zero_parts(ROWS, BLOCK_C), zero_parts(ROWS, BLOCK_C)
     TIGHT: tl.constexpr = STEP == VALUES and operands[0].dtype != normed.dtype  # hoisting would spill
     for y in tl.range(top - 2, end + 2, num_stages=STAGES, disable_licm=TIGHT):
         corner, own = (image, y, left, height, width), (y > top) & (y <= end)
-        newest = pointwise_row(weights, normed, corner, 0, 2, True, zeros, CHANNELS, RUN)
+        newest = pointwise_row(weights, taps, None, normed, corner, 0, 2, True, CHANNELS, RUN, LANES)
+        if STEP == GELU:
+            newest = [activate(x, DTYPE) for x in newest]
         hidden = (restored(above[0], zeros), restored(above[1], zeros), newest)
         above = (carried(hidden[1]), carried(newest))
-        result = tapped(tapped(tapped(None, hidden[0], taps[:3]), hidden[1], taps[3:6]), newest, taps[6:])
+        result = tapped(repeated(taps[BIAS], CELL_W + 2) if TAPS > BIAS else None, hidden[0], taps[:3])
+        result = tapped(tapped(result, hidden[1], taps[3:6]), newest, taps[6:9])
 
         if STEP == COSINES:
             inside: tl.tuple = ()
@@ -243,24 +261,31 @@ def dconv_planar_bwd_kernel(
             inside += repeated(tl.zeros((ROWS, LANES), DTYPE), 2 if RUN > CELL_W else 0)
             d_result: tl.tuple = ()
             for k in tl.static_range(0, CELL_W + 2, RUN):
-                both = abreast(inside[k : min(k + RUN, len(inside))])
-                d_result += by_columns(narrow(dot(matrix, both, None, "ieee") * factor, zeros), LANES)
+                d_both = dot(matrix, abreast(inside[k : min(k + RUN, len(inside))]), None, "ieee")
+                d_result += by_columns(narrow(d_both if operands[3] is None else d_both * factor, zeros), LANES)
             d_result = d_result[: CELL_W + 2]
         else:
-            d_result = pointwise_row(matrix, operands[0], corner, -1, 1, y >= top, zeros, CHANNELS, RUN)
+            WIDTH: tl.constexpr = SIDE if STEP == WIDE_COSINES else CHANNELS
+            d_result = pointwise_row(matrix, taps[:9], factor, operands[0], corner, -1, 1, y >= top, WIDTH, RUN, LANES)
             if STEP == GATE:
                 result, d_result = through_gate(result, d_result, DTYPE)
+            elif STEP == GELU:
+                result, d_result = through_gelu(result, d_result, DTYPE)
             if operands[2] is not None:
-                d_own = load_pixels(operands[0], cell_row(corner, -1, 0, CELL_W, own, LANES), channel, CHANNELS)
-                d_matrix = awaited(dot(abreast(result[1 : CELL_W + 1]), d_own.to(DTYPE), d_matrix, "ieee"))
+                d_own = load_parts(operands[0], cell_row(corner, -1, 0, CELL_W, own, LANES), CHANNELS, BLOCK_C)
+                d_matrix = dot_each(abreast(result[1 : CELL_W + 1]), [x.to(DTYPE) for x in d_own], d_matrix)
+                d_matrix = [awaited(total) for total in d_matrix]
 
         # Upside down and backwards, the taps are those of the transposed convolution.
-        d_row = abreast(tapped(restored(d_sums[0], zeros), d_result, (taps[2], taps[1], taps[0]))).to(DTYPE)
+        d_cells = tapped(restored(d_sums[0], zeros), d_result, (taps[2], taps[1], taps[0]))
         d_sums = (
             carried(tapped(restored(d_sums[1], zeros), d_result, (taps[5], taps[4], taps[3]))),
             carried(tapped(None, d_result, (taps[8], taps[7], taps[6]))),
         )
-        at = cell_row(corner, -2, 0, CELL_W, y - 2 >= top, LANES)
+        if STEP == GELU:
+            before = pointwise_row(weights, taps, None, normed, corner, -2, 0, True, CHANNELS, min(RUN, CELL_W), LANES)
+            d_cells = through_gelu(before, d_cells, DTYPE)[1]
+        at, d_row = cell_row(corner, -2, 0, CELL_W, y - 2 >= top, LANES), abreast(d_cells).to(DTYPE)
         if d_hidden is not None:
             pointers = (
                 d_hidden
@@ -269,29 +294,37 @@ def dconv_planar_bwd_kernel(
             )
             tl.store(pointers, tl.trans(d_row), mask=at[2][:, None] & exists[None, :])
         if d_pointwise is not None:
-            d_weights = awaited(dot(d_row, load_pixels(normed, at, channel, CHANNELS), d_weights, "ieee"))
+            d_weights = [awaited(x) for x in dot_each(d_row, load_parts(normed, at, CHANNELS, BLOCK_C), d_weights)]
         if d_depthwise is not None:
             for tap in tl.static_range(9):
                 share = products(None, d_result[1 : CELL_W + 1], hidden[tap // 3][1 + tap % 3 : CELL_W + 1 + tap % 3])
                 d_taps = d_taps[1:] + (d_taps[0] + own.to(tl.float32) * pair_sums(share),)  # noqa: RUF005
+            if TAPS > BIAS:
+                d_inside: tl.tuple = ()
+                for k in tl.static_range(CELL_W):
+                    d_inside += (multiply(d_cells[k], ones_where((column + k + 1 < width) & (y - 2 >= top), zeros)),)
+                d_biases = (d_biases[0] + own.to(tl.float32) * row_sum(d_result[1:]), d_biases[1] + row_sum(d_inside))
 
     partial = program % count * batch + image
     if d_pointwise is not None:
-        store_tile(d_weights, d_pointwise, partial * (GROUPS * GROUP) + stored, real, channel, CHANNELS)
+        for k in tl.static_range(len(channels)):
+            store_tile(d_weights[k], d_pointwise, partial * (GROUPS * GROUP) + stored, real, channels[k], CHANNELS)
     if d_depthwise is not None:
-        for tap in tl.static_range(9):
-            tl.store(d_depthwise + (partial * (GROUPS * GROUP) + stored) * 9 + tap, tl.sum(d_taps[tap], 1), mask=real)
+        for tap in tl.static_range(TAPS):
+            d_tap = tl.sum((d_taps + d_biases)[tap], 1)
+            tl.store(d_depthwise + (partial * (GROUPS * GROUP) + stored) * TAPS + tap, d_tap, mask=real)
     if operands[2] is not None:
-        once = (STEP == VALUES) | (stored < GROUP)
-        tl.store(operands[2] + partial * (CHANNELS * INPUTS) + entries, d_matrix, mask=used & once[:, None])
+        once = stored[:, None] < (OUTPUTS if STEP == VALUES else GROUP)
+        for k in tl.static_range(len(channels)):
+            tl.store(operands[2] + partial * (CHANNELS * INPUTS) + entries[k][0], d_matrix[k], entries[k][1] & once)
 
 
 class Sweeps:
     """The sweeps of one Dconv's backward pass, and what they fill. `needs` is as for `dconv_backward`."""
 
-    def __init__(self, name: str, x: Tensor, norm: Norm, dconv: Dconv, blocks: int, needs: Sequence[bool]) -> None:
-        self.x, self.norm, self.dconv, self.needs = x, norm, dconv, needs
-        self.normed = normed = source(x, norm, dconv.pointwise, stores_norm=True)[0]
+    def __init__(self, name: str, x: Tensor, frame: Frame, dconv: Dconv, blocks: int, needs: Sequence[bool]) -> None:
+        self.x, self.frame, self.dconv, self.needs = x, frame, dconv, needs
+        self.normed = normed = frame.normed(x, dconv.pointwise)
         self.config = settings(name, normed, x.shape[1])
         self.count, self.extent = strips(normed, self.config | {"CELL_W": CELL_W.value}, blocks)
         self.d_hidden = dconv.new_map(dconv.outputs) if any(needs[:3]) else None
@@ -304,22 +337,23 @@ class Sweeps:
     def run(self, step: Any, rows: int, blocks: int, *operands: Tensor | None) -> None:
         """Where all of a block's sums would spill, those of the projection and the taps have a launch `apart`."""
         config, batch, dconv = dict(self.config), self.normed.shape[0], self.dconv
-        if (d_hidden := self.d_hidden) is not None and step is not GATE:
+        if (d_hidden := self.d_hidden) is not None and dconv.sizes["GROUPS"] > 2:
             d_hidden = d_hidden.tensor_split([2 * dconv.outputs // 3], dim=1)[step is VALUES]
+        operands = (*operands, None)[:4]
         jobs = [(operands, (d_hidden, self.d_pointwise, self.d_depthwise))]
-        if config.pop("apart") and step is not COSINES and self.d_pointwise is not None:
-            jobs = [((*operands[:2], None), (d_hidden, self.d_pointwise, None))]
+        if config.pop("apart") and step.value < COSINES.value and self.d_pointwise is not None:
+            jobs = [((*operands[:2], None, None), (d_hidden, self.d_pointwise, None))]
             if self.d_depthwise is not None or operands[2] is not None:
                 jobs.append((operands, (None, None, self.d_depthwise)))
         for operands, outputs in jobs:
             launch(
                 dconv_planar_bwd_kernel, (batch * self.count * blocks,),
                 self.normed, dconv.pointwise, dconv.depthwise, operands, *outputs, batch, self.count, *self.extent,
-                STEP=step.value, BLOCK_C=dconv.block_c, BLOCKS=blocks, ROWS=rows, **dconv.sizes,
+                STEP=step.value, BLOCK_C=in_parts(self.x.shape[1]), BLOCKS=blocks, ROWS=rows, **dconv.sizes,
                 **config | {"num_warps": rows // 16, "RUN": config["RUN"] if rows == MOST_ROWS else 2},
             )  # fmt: skip
 
     def finish(self, grad: Tensor) -> Grads:
         """As `dconv_backward`."""
-        before = pointwise_backward(self.d_hidden, grad, self.x, self.norm, self.dconv, self.needs)
+        before = pointwise_backward(self.d_hidden, grad, self.x, self.frame, self.dconv, self.needs)
         return *before, self.d_pointwise, self.d_depthwise

@@ -17,6 +17,7 @@ from ..reference.functional import SCCWeights
 from .common.launch import Grads, block, cdiv, dense, kernel, launch, new_sums, precision, settings, splits
 from .common.partial_sums import add_partials
 from .common.tiles import dot, load_tile, load_vector, store_tile
+from .dconv import BARE
 from .mdta import attend, new_summary, qkv_dconv
 from .mdta_backward import mdta_backward
 
@@ -174,7 +175,7 @@ class Compaction:
         """The tokens before and after MDTA, and its summary: all that backward needs beside the input."""
         qkv = qkv_dconv(self.token_shape, self.weights.mdta)
         source = qkv.stored(partials, None, self.weights.compress_bias, parts=partials.shape[0], keep=True)
-        return cast(Tensor, source.normed), *attend(qkv, source, self.weights.mdta, None)
+        return (tokens := cast(Tensor, source.normed)), *attend(qkv, source, self.weights.mdta, tokens, BARE)
 
     def expand(self, mixed: Tensor) -> Tensor:
         return self.to_patches(mixed, self.weights.expand_weight, self.weights.expand_bias, expand=True)
@@ -193,7 +194,7 @@ class Compaction:
         tokens, mixed, summary = saved[:3]
         add_partials([partials], [d_mixed := new_map(mixed)], self.tokens, few=True)
         mdta_needs = (any(needs[:3]), False, False, *needs[3:7])
-        d_tokens, _, _, *d_mdta = mdta_backward(d_mixed, tokens, None, self.weights.mdta, summary, mdta_needs)
+        d_tokens, _, _, *d_mdta = mdta_backward(d_mixed, tokens, BARE, self.weights.mdta, summary, mdta_needs)
         return d_tokens, tuple(d_mdta)
 
     def input_grad(self, d_tokens: Tensor) -> Tensor:

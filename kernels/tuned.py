@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from ..core import cache
-from .configs import MOVES, WIDTHS, Key, Settings
+from .configs import MOVES, THIRDS, WIDTHS, Key, Settings
 
 Table = dict[Key, Settings]
 
@@ -35,7 +35,7 @@ def loads(text: bytes, device: torch.device) -> Table:
     for entry in content["entries"]:
         key, settings = Key(entry["kernel"], entry["dtype"], entry["width"]), entry["settings"]
         known = {item for move in MOVES[key.kernel] for item in move.items()}
-        if key.width not in WIDTHS or not all(item in known and type(item[1]) is int for item in settings.items()):
+        if key.width not in WIDTHS + THIRDS or not all(x in known and type(x[1]) is int for x in settings.items()):
             raise ValueError(f"it has unknown settings for {key}")
         table[key] = settings
     return table

@@ -31,6 +31,17 @@ class GDFNWeights(NamedTuple):
     project_out_weight: Tensor  # [C, h, 1, 1]
 
 
+class Biases(NamedTuple):
+    """The biases of an MDTA's or a GDFN's three convolutions, in a model that has them."""
+
+    pointwise_bias: Tensor  # [3C] or [2h]
+    dwconv_bias: Tensor  # [3C] or [2h]
+    project_bias: Tensor  # [C]
+
+
+NO_BIASES = None, None, None
+
+
 class SCCWeights(NamedTuple):
     """The weights of an SCC attention over D = `attn_dim` channels. A folded patch has N = patch * patch * C."""
 
@@ -80,10 +91,14 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.conv2d(x, weight, bias, padding=1, groups=weight.shape[0])
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """LayerNorm over each pixel's channels."""
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """LayerNorm over each pixel's channels. With no bias the mean stays in, and with no weight there is no norm."""
+    if weight is None:
+        return x
     centred = x - x.mean(1, keepdim=True)
     inverse_std = torch.rsqrt(centred.square().mean(1, keepdim=True) + LAYER_NORM_EPS).to(x.dtype)
+    if bias is None:
+        return x * inverse_std * weight[:, None, None]
     return centred * inverse_std * weight[:, None, None] + bias[:, None, None]
 
 
@@ -97,10 +112,11 @@ def channel_attention(qkv: Tensor, temperature: Tensor) -> Tensor:
     return rearrange(attention @ v, "b head c (h w) -> b (head c) h w", h=qkv.shape[2])
 
 
-def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:
+def mdta(x: Tensor, weights: MDTAWeights, biases: Biases | None = None) -> Tensor:
     """Multi-Dconv head transposed attention."""
-    qkv = depthwise(F.conv2d(x, weights.qkv_weight), weights.dwconv_weight)
-    return F.conv2d(channel_attention(qkv, weights.temperature), weights.project_weight)
+    first, second, last = biases or NO_BIASES
+    qkv = depthwise(F.conv2d(x, weights.qkv_weight, first), weights.dwconv_weight, second)
+    return F.conv2d(channel_attention(qkv, weights.temperature), weights.project_weight, last)
 
 
 def gelu_gate(halves: Tensor) -> Tensor:
@@ -108,20 +124,39 @@ def gelu_gate(halves: Tensor) -> Tensor:
     return F.gelu(a) * b
 
 
-def gdfn(x: Tensor, weights: GDFNWeights) -> Tensor:
-    """Gated-Dconv feed-forward network."""
-    halves = depthwise(F.conv2d(x, weights.project_in_weight), weights.dwconv_weight)
-    return F.conv2d(gelu_gate(halves), weights.project_out_weight)
+def gdfn(x: Tensor, weights: GDFNWeights, biases: Biases | None = None, gated: bool = True) -> Tensor:
+    """Gated-Dconv feed-forward network. Retinexformer's is not `gated`: it has a GELU on each side of the depthwise."""
+    first, second, last = biases or NO_BIASES
+    hidden = F.conv2d(x, weights.project_in_weight, first)
+    hidden = depthwise(hidden if gated else F.gelu(hidden), weights.dwconv_weight, second)
+    return F.conv2d(gelu_gate(hidden) if gated else F.gelu(hidden), weights.project_out_weight, last)
 
 
-def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
+def layer_norm_mdta(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    weights: MDTAWeights,
+    biases: Biases | None = None,
+    residual: bool = True,
+) -> Tensor:
     """The first half of a denoising block."""
-    return x + mdta(layer_norm(x, weight, bias), weights)
+    update = mdta(layer_norm(x, weight, bias), weights, biases)
+    return x + update if residual else update
 
 
-def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeights) -> Tensor:
+def layer_norm_gdfn(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    weights: GDFNWeights,
+    biases: Biases | None = None,
+    residual: bool = True,
+    gated: bool = True,
+) -> Tensor:
     """The second half of a denoising block."""
-    return x + gdfn(layer_norm(x, weight, bias), weights)
+    update = gdfn(layer_norm(x, weight, bias), weights, biases, gated)
+    return x + update if residual else update
 
 
 def upsample(m: Tensor, patch: int = PATCH) -> Tensor:

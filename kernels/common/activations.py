@@ -25,15 +25,6 @@ def rms_normalise_grad(
 
 
 @triton.jit
-def centre(x: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    """Takes out each pixel's mean. It is its own adjoint, and LayerNorm is `rms_normalise(centre(x))`."""
-    centred = x - tl.sum(x, 1)[:, None] * (1.0 / CHANNELS)
-    if CHANNELS < x.shape[1]:
-        centred = tl.where(tl.arange(0, x.shape[1])[None, :] < CHANNELS, centred, 0.0)
-    return centred
-
-
-@triton.jit
 def normal_tail(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """P(N(0, 1) > t) for t >= 0, as 2 to a polynomial, and that polynomial's derivative.
 

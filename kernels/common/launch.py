@@ -46,7 +46,8 @@ def family(device: torch.device) -> str:
 
 @functools.cache
 def key_of(name: str, dtype: torch.dtype, width: int) -> configs.Key:
-    return configs.Key(name, str(dtype).removeprefix("torch."), block(width, configs.WIDTHS[-1]))
+    width = in_parts(width) if in_parts(width) in configs.THIRDS else block(width, configs.WIDTHS[-1])
+    return configs.Key(name, str(dtype).removeprefix("torch."), width)
 
 
 def settings(name: str, like: Tensor, width: int = 1) -> dict[str, Any]:
@@ -96,6 +97,12 @@ def block(size: int, largest: int = 1 << 20, smallest: int = 16) -> int:
     return max(smallest, min(largest, 1 << (size - 1).bit_length()))
 
 
+@functools.cache
+def in_parts(size: int) -> int:
+    """`block`, or three quarters of it where that holds `size` in parts that a dot can take (thirds.py)."""
+    return 3 * block(size) // 4 if 32 < size <= 3 * block(size) // 4 else block(size)
+
+
 def splits(tiles: int, programs_each: int, config: dict[str, Any]) -> int:
     """How many ways to split `tiles` so that the launch has about the programs that `config` asks for."""
     return max(1, min(tiles, min(config["programs"], MOST_PROGRAMS) // max(1, programs_each)))
@@ -107,8 +114,8 @@ def precision(x: Tensor) -> str:
     return "tf32" if allowed and family(x.device) in ("hopper", "ampere") else "ieee"
 
 
-def dense(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(map(Tensor.contiguous, tensors))
+def dense(*tensors: Tensor | None) -> list[Any]:
+    return [None if x is None else x.contiguous() for x in tensors]
 
 
 def new_sums(like: Tensor, *shape: int) -> Tensor:

@@ -72,6 +72,24 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def store_result(
+    total: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    pixels: tl.tuple,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """Stores an fp32 tile, plus a vector and a map that may each be None."""
+    if bias is not None:
+        total += load_vector(bias, channel, CHANNELS)
+    if residual is not None:
+        total += widen(load_pixels(residual, pixels, channel, CHANNELS))
+    store_pixels(total, out, pixels, channel, CHANNELS)
+
+
+@triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """Tensor cores truncate, and that bias adds up along a chain of dots. Adding to the bits would lose NaNs."""
     power_of_two = (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
@@ -87,6 +105,14 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
             a = round_to_tf32(a)
             b = round_to_tf32(b)
     return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def repeated(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    copies: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        copies += (x,)
+    return copies
 
 
 @triton.jit

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops, reference
+from ..core.halves import Half
 from ..core.layout import as_map, as_pixels
 from ..ops.checks import check_like, check_map
-from ..ops.denoise import Attention, FeedForward, denoising_block
+from ..ops.denoise import denoising_block
 from ..ops.routing import Route, route
 from ..reference.functional import PATCH
 from . import plain
@@ -49,8 +50,8 @@ class DenoisingBlock(reference.DenoisingBlock):
         return denoising_block(x, *halves(found))
 
 
-def halves(found: list[Tensor]) -> tuple[Attention, FeedForward]:
-    return (found[0], found[1], ops.MDTAWeights(*found[2:6])), (found[6], found[7], ops.GDFNWeights(*found[8:]))
+def halves(found: list[Tensor]) -> tuple[Half, Half]:
+    return Half(found[0], found[1], ops.MDTAWeights(*found[2:6])), Half(found[6], found[7], ops.GDFNWeights(*found[8:]))
 
 
 class SCC(reference.SCC):

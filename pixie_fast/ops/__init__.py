@@ -1,6 +1,6 @@
 """The fused ops. Each takes maps `[B, C, H, W]` of any strides, and is fastest on channels-last ones."""
 
-from ..reference.functional import DPPBWeights, GDFNWeights, MDTAWeights, SCCWeights
+from ..reference.functional import Biases, DPPBWeights, GDFNWeights, MDTAWeights, SCCWeights
 from .activation import bias_gelu
 from .field import modulation_field
 from .gdfn import layer_norm_gdfn
@@ -10,6 +10,7 @@ from .pixel_block import dppb
 from .scc import scc_attention
 
 __all__ = [
+    "Biases",
     "DPPBWeights",
     "GDFNWeights",
     "MDTAWeights",

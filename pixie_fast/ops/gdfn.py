@@ -5,63 +5,71 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
-from ..core.layout import channels_last, new_map
-from ..core.precision import autocast_matrices, residual_stream
+from ..core.halves import Half
+from ..core.layout import channels_last
 from ..reference import functional
-from ..reference.functional import GDFNWeights
+from ..reference.functional import Biases, GDFNWeights
 from .checks import check_like, check_map, check_tensor
-from .registration import Grads, call, custom_op, finished, gradients, new_grads, save_all
+from .halves import MAX_CHANNELS, all_finished, check_frame, for_kernels, in_compiled_tiles, new_result
+from .registration import Grads, call, custom_op, gradients, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
-from .tiled import tiled
-
-MAX_CHANNELS = 512
 
 
-def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeights) -> Tensor:
+def layer_norm_gdfn(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    weights: GDFNWeights,
+    biases: Biases | None = None,
+    residual: bool = True,
+    gated: bool = True,
+) -> Tensor:
     """`x + GDFN(LayerNorm(x))`. `weight` and `bias`, `[C]`, are the norm's."""
-    check(x, weight, bias, weights)
-    way = route("layer_norm_gdfn", x, weight, bias, *weights, gap=width_gap(x.shape[1], MAX_CHANNELS))
-    if way in ON_KERNELS:
-        return call(forward, residual_stream(x), weight, bias, *autocast_matrices(x, weights))
+    check(x, half := Half(weight, bias, weights, biases, residual), gated)
+    if (way := route("layer_norm_gdfn", x, *half.tensors, gap=width_gap(x.shape[1], MAX_CHANNELS))) in ON_KERNELS:
+        return call(forward, *for_kernels(x, half))
     if way is Route.COMPILED_TILES:
-        return tiled("layer_norm_gdfn", [residual_stream(x)], [weight, bias, *weights])
-    return (portable if way is Route.TILES else functional).layer_norm_gdfn(x, weight, bias, weights)
+        return in_compiled_tiles("layer_norm_gdfn", x, half)
+    return portable.layer_norm_gdfn(x, half) if way is Route.TILES else functional.layer_norm_gdfn(x, *half, gated)
 
 
-def check(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeights) -> None:
+def check(x: Tensor, half: Half, gated: bool = True) -> None:
     check_map("x", x)
-    channels, hidden = x.shape[1], check_tensor("project_out_weight", weights.project_out_weight, 4).shape[1]
+    channels, weights = x.shape[1], half.weights
+    hidden = check_tensor("project_out_weight", weights.project_out_weight, 4).shape[1]
     check_like(
         x,
-        weight=(weight, (channels,)),
-        bias=(bias, (channels,)),
-        project_in_weight=(weights.project_in_weight, (2 * hidden, channels, 1, 1)),
-        dwconv_weight=(weights.dwconv_weight, (2 * hidden, 1, 3, 3)),
+        project_in_weight=(weights.project_in_weight, ((1 + gated) * hidden, channels, 1, 1)),
+        dwconv_weight=(weights.dwconv_weight, ((1 + gated) * hidden, 1, 3, 3)),
         project_out_weight=(weights.project_out_weight, (channels, hidden, 1, 1)),
     )
+    check_frame(x, half)
 
 
 @custom_op("layer_norm_gdfn")
-def forward(x: Tensor, weight: Tensor, bias: Tensor, project_in: Tensor, dwconv: Tensor, project_out: Tensor) -> Tensor:
-    from .banded import Norm, gdfn_forward
+def forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, project_in: Tensor, dwconv: Tensor, project_out: Tensor,
+    last_bias: Tensor | None, residual: bool,
+) -> Tensor:  # fmt: skip
+    from .banded import Frame, gdfn_forward
 
-    return gdfn_forward(x, Norm(weight, bias), GDFNWeights(project_in, dwconv, project_out))
+    return gdfn_forward(x, Frame(weight, bias, last_bias, residual), GDFNWeights(project_in, dwconv, project_out))
 
 
 @custom_op("layer_norm_gdfn_backward")
-def backward(grad: Tensor, x: Tensor, weights: list[Tensor], needs: list[bool]) -> list[Tensor]:
+def backward(grad: Tensor, x: Tensor, weights: list[Tensor | None], residual: bool, needs: list[bool]) -> list[Tensor]:
     from ..kernels import gdfn, gdfn_planar, planar
 
-    run = gdfn_planar.backward if planar.covers(x, weights[2], backward=True) else gdfn.gdfn_backward
-    grads = run(channels_last(grad), channels_last(x), gdfn.Norm(*weights[:2]), GDFNWeights(*weights[2:]), needs)
-    return finished(grads, weights)
+    frame, layers = gdfn.Frame(weights[0], weights[1], None, residual), GDFNWeights._make(weights[2:5])
+    run = gdfn_planar.backward if planar.covers(x, layers.project_in_weight, backward=True) else gdfn.gdfn_backward
+    return all_finished(run(channels_last(grad), channels_last(x), frame, layers, needs), grad, weights, needs)
 
 
 def derivative(ctx: Any, grad: Tensor) -> Grads:
     x, *weights = ctx.saved_tensors
-    return gradients(backward, ctx.needs_input_grad, grad, x, weights)
+    return *gradients(backward, ctx.needs_input_grad[:-1], grad, x, weights, ctx.option), None
 
 
-forward.register_fake(lambda x, *weights: new_map(x))
-backward.register_fake(lambda grad, x, weights, needs: new_grads([x], weights, needs))
+forward.register_fake(new_result)
+backward.register_fake(lambda grad, x, weights, residual, needs: new_grads([x], weights, needs))
 forward.register_autograd(derivative, setup_context=save_all)

@@ -5,67 +5,77 @@ from typing import Any
 from torch import Tensor
 
 from .. import portable
-from ..core.layout import channels_last, new_map
-from ..core.precision import autocast_matrices, residual_stream
+from ..core.halves import Half
+from ..core.layout import channels_last
 from ..reference import functional
-from ..reference.functional import MDTAWeights
+from ..reference.functional import Biases, MDTAWeights
 from .checks import check_map, check_mdta
-from .registration import Grads, call, custom_op, finished, gradients, new_grads, save_all
+from .halves import MAX_CHANNELS, all_finished, check_frame, for_kernels, in_compiled_tiles, new_result
+from .registration import Grads, call, custom_op, gradients, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
-from .tiled import tiled
 
-MAX_CHANNELS = 512
-MAX_HEAD = 128
+MAX_HEAD = 256
 
 
-def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
+def layer_norm_mdta(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    weights: MDTAWeights,
+    biases: Biases | None = None,
+    residual: bool = True,
+) -> Tensor:
     """`x + MDTA(LayerNorm(x))`. `weight` and `bias`, `[C]`, are the norm's; `temperature` gives the number of heads."""
-    check(x, weight, bias, weights)
+    check(x, half := Half(weight, bias, weights, biases, residual))
     head = x.shape[1] // weights.temperature.shape[0]
     gap = width_gap(x.shape[1], MAX_CHANNELS) or width_gap(head, MAX_HEAD, "channels in a head")
-    if (way := route("layer_norm_mdta", x, weight, bias, *weights, gap=gap)) in ON_KERNELS:
-        return call(forward, residual_stream(x), weight, bias, *autocast_matrices(x, weights))[0]
+    if (way := route("layer_norm_mdta", x, *half.tensors, gap=gap)) in ON_KERNELS:
+        return call(forward, *for_kernels(x, half))[0]
     if way is Route.COMPILED_TILES:
-        return tiled("layer_norm_mdta", [residual_stream(x)], [weight, bias, *weights])
-    return (portable if way is Route.TILES else functional).layer_norm_mdta(x, weight, bias, weights)
+        return in_compiled_tiles("layer_norm_mdta", x, half)
+    return portable.layer_norm_mdta(x, half) if way is Route.TILES else functional.layer_norm_mdta(x, *half)
 
 
-def check(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> None:
+def check(x: Tensor, half: Half) -> None:
     check_map("x", x)
-    check_mdta(x, weights, x.shape[1], weight=(weight, x.shape[1:2]), bias=(bias, x.shape[1:2]))
+    check_mdta(x, half.weights, x.shape[1])
+    check_frame(x, half)
 
 
 @custom_op("layer_norm_mdta")
 def forward(
-    x: Tensor, weight: Tensor, bias: Tensor, qkv: Tensor, dwconv: Tensor, temperature: Tensor, project: Tensor
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, qkv: Tensor, dwconv: Tensor, temperature: Tensor,
+    project: Tensor, last_bias: Tensor | None, residual: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The result, and the summary of the attention."""
-    from .banded import Norm, mdta_forward
+    from .banded import Frame, mdta_forward
 
-    return mdta_forward(x, Norm(weight, bias), MDTAWeights(qkv, dwconv, temperature, project))
+    return mdta_forward(x, Frame(weight, bias, last_bias, residual), MDTAWeights(qkv, dwconv, temperature, project))
 
 
 @forward.register_fake
-def fake(x: Tensor, weight: Tensor, bias: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor]:
+def fake(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     from ..kernels.mdta import new_summary
 
-    return new_map(x), new_summary(x, MDTAWeights(*weights))
+    return new_result(x, *arguments), new_summary(x, MDTAWeights(*arguments[2:6]))
 
 
 @custom_op("layer_norm_mdta_backward")
-def backward(grad: Tensor, x: Tensor, weights: list[Tensor], summary: Tensor, needs: list[bool]) -> list[Tensor]:
-    from ..kernels import mdta_planar, mdta_planar_backward
-    from ..kernels.mdta_backward import Norm, mdta_backward
+def backward(
+    grad: Tensor, x: Tensor, weights: list[Tensor | None], summary: Tensor, residual: bool, needs: list[bool]
+) -> list[Tensor]:
+    from ..kernels import mdta_planar_backward, planar
+    from ..kernels.mdta_backward import Frame, mdta_backward
 
-    norm, layers = Norm(*weights[:2]), MDTAWeights(*weights[2:])
-    run = mdta_planar_backward.backward if mdta_planar.covers(x, layers, backward=True) else mdta_backward
-    return finished(run(channels_last(grad), channels_last(x), norm, layers, summary, needs), weights)
+    frame, layers = Frame(weights[0], weights[1], None, residual), MDTAWeights._make(weights[2:6])
+    run = mdta_planar_backward.backward if planar.covers(x, layers.qkv_weight, backward=True) else mdta_backward
+    return all_finished(run(channels_last(grad), channels_last(x), frame, layers, summary, needs), grad, weights, needs)
 
 
 def derivative(ctx: Any, grad: Tensor, _: None) -> Grads:
     x, *weights, summary = ctx.saved_tensors
-    return gradients(backward, ctx.needs_input_grad, grad, x, weights, summary)
+    return *gradients(backward, ctx.needs_input_grad[:-1], grad, x, weights, summary, ctx.option), None
 
 
-backward.register_fake(lambda grad, x, weights, summary, needs: new_grads([x], weights, needs))
+backward.register_fake(lambda grad, x, weights, summary, residual, needs: new_grads([x], weights, needs))
 forward.register_autograd(derivative, setup_context=save_all)

@@ -68,7 +68,7 @@ def finished(grads: Grads, weights: Sequence[Tensor]) -> list[Tensor]:
     return present(summed(grads, weights))
 
 
-def new_grads(maps: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
+def new_grads(maps: Sequence[Any], weights: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
     """What a backward op returns, uninitialised: channels-last for maps, and contiguous for weights."""
-    grads = [*map(new_map, maps), *(weight.new_empty(weight.shape) for weight in weights)]
-    return [grad for grad, need in zip(grads, needs, strict=True) if need]
+    wanted = [(k, x) for k, (x, need) in enumerate(zip((*maps, *weights), needs, strict=True)) if need]
+    return [new_map(x) if k < len(maps) else x.new_empty(x.shape) for k, x in wanted]

@@ -7,38 +7,43 @@ import torch
 from torch import Tensor
 
 from .. import portable
+from ..core.halves import Half
 from ..core.layout import channels_last, new_field
 from ..reference.functional import DPPBWeights, GDFNWeights, MDTAWeights
 from ..reference.model import autocast_dtype
-from .registration import custom_op, gradients, new_grads
+from .registration import custom_op, gradients, new_grads, present
 
 # Each takes the maps, the weights in a row, and the pixels of the result to a side of one of the first map's.
 STEPS: dict[str, Callable[..., Tensor]] = {
     "modulation_field": lambda m, w, patch: portable.modulation_field(m, w[0], w[1], patch),
-    "layer_norm_mdta": lambda x, w, _: portable.layer_norm_mdta(x, w[0], w[1], MDTAWeights(*w[2:])),
-    "layer_norm_gdfn": lambda x, w, _: portable.layer_norm_gdfn(x, w[0], w[1], GDFNWeights(*w[2:])),
+    "layer_norm_mdta": lambda x, w, _: portable.layer_norm_mdta(x, Half.of(MDTAWeights, w)),
+    "layer_norm_gdfn": lambda x, w, _: portable.layer_norm_gdfn(x, Half.of(GDFNWeights, w)),
+    "layer_norm_mdta alone": lambda x, w, _: portable.layer_norm_mdta(x, Half.of(MDTAWeights, w, residual=False)),
+    "layer_norm_gdfn alone": lambda x, w, _: portable.layer_norm_gdfn(x, Half.of(GDFNWeights, w, residual=False)),
     "denoising_block": lambda x, w, _: portable.denoising_block(
-        x, (w[0], w[1], MDTAWeights(*w[2:6])), (w[6], w[7], GDFNWeights(*w[8:]))
+        x, Half.of(MDTAWeights, w[:9]), Half.of(GDFNWeights, w[9:])
     ),
     "dppb": lambda x, m, w, _: portable.dppb(x, m, DPPBWeights.of(*w)),
 }
 
 
-def tiled(step: str, maps: list[Tensor], weights: list[Tensor], scale: int = 1) -> Tensor:
+def tiled(step: str, maps: list[Tensor], weights: list[Any], scale: int = 1) -> Tensor:
     """Compiled code runs without autocast, so its state goes along."""
     return forward(maps, weights, step, scale, autocast_dtype(maps[0]))
 
 
 @custom_op("tiled")
-def forward(maps: list[Tensor], weights: list[Tensor], step: str, scale: int, autocast: torch.dtype | None) -> Tensor:
+def forward(
+    maps: list[Tensor], weights: list[Tensor | None], step: str, scale: int, autocast: torch.dtype | None
+) -> Tensor:
     with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
-        return channels_last(STEPS[step](*maps, weights, scale))
+        return channels_last(STEPS[step](*maps, weights, scale)).to(maps[0].dtype)
 
 
 @custom_op("tiled_backward")
 def backward(
     grad: Tensor,
-    inputs: list[Tensor],
+    inputs: list[Tensor | None],
     maps: int,
     step: str,
     scale: int,
@@ -46,9 +51,9 @@ def backward(
     needs: list[bool],
 ) -> list[Tensor]:
     with torch.inference_mode(False):  # unlike `enable_grad`, this brings autograd back inside an op
-        inputs = [x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
+        inputs = [x if x is None else x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
         out = forward.function(inputs[:maps], inputs[maps:], step, scale, autocast)
-        found = torch.autograd.grad(out, [x for x in inputs if x.requires_grad], grad)
+        found = torch.autograd.grad(out, [x for x in present(inputs) if x.requires_grad], grad)
     return [new.copy_(x) for new, x in zip(new_grads(inputs[:maps], inputs[maps:], needs), found, strict=True)]
 
 

@@ -1,29 +1,46 @@
 """MDTA and GDFN. One sweep sums MDTA's statistics; a second applies it, and in a whole block goes on through GDFN."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.halves import Half
 from ..core.layout import as_map, as_pixels, channels_last
 from ..core.precision import residual_stream, widen, without_autocast
-from ..reference.functional import L2_NORM_EPS, GDFNWeights, MDTAWeights
+from ..reference.functional import L2_NORM_EPS, MDTAWeights
 from .layers import gelu_, layer_norm, pointwise, prepared
 from .sweep import sweep
 from .tiles import Cut, Tile, cover, whole
 
+Step = Callable[..., Tensor]
 
-def dconvs(tile: Tile, x: Tensor, first: Tensor, second: Tensor, parts: int) -> list[Tensor]:
-    """A 1 x 1 and a depthwise convolution, as `parts` separate maps. It uses up one pixel of the halo."""
-    x, padding = tile.pad(x.to(first.dtype), 1)  # there is no bias, so zeros stay zeros
-    pairs = zip(first.chunk(parts), second.chunk(parts), strict=True)
-    return [F.conv2d(pointwise(x, weight), taps, padding=padding, groups=taps.shape[0]) for weight, taps in pairs]
+DCONV = 6  # tensors: the weight and the bias of the norm, of the 1 x 1 convolution and of the depthwise one
 
 
-def split_qkv(weights: MDTAWeights) -> tuple[list[Tensor], list[Tensor]]:
-    """Both convolutions' weights for q and k, and for v."""
-    values = 2 * weights.project_weight.shape[0]
-    both = prepared(weights.qkv_weight), prepared(weights.dwconv_weight)
-    return [weight[:values] for weight in both], [weight[values:] for weight in both]
+def dconv_tensors(half: Half, outputs: slice = slice(None)) -> list[Any]:
+    convolutions = half.weights[0], half.tensors[-3], half.weights[1], half.tensors[-2]
+    return [half.weight, half.bias, *(None if x is None else prepared(x[outputs]) for x in convolutions)]
+
+
+def projection(half: Half) -> list[Any]:
+    return [None if x is None else prepared(x) for x in (half.weights[-1], half.tensors[-1])]
+
+
+def dconvs(tile: Tile, x: Tensor, tensors: Any, parts: int = 1, gelu: bool = False) -> list[Tensor]:
+    """The norm, a 1 x 1 and a depthwise convolution, as `parts` separate maps. It uses up one pixel of the halo."""
+    x, biased = layer_norm(x, *tensors[:2]).to(tensors[2].dtype), tensors[3] is not None
+    if not biased:  # zeros then stay zeros, so the narrow map can take the padding
+        x, padding = tile.pad(x, 1)
+
+    def part(weight: Tensor, bias: Tensor | None, taps: Tensor, taps_bias: Tensor | None) -> Tensor:
+        hidden = gelu_(pointwise(x, weight, bias)) if gelu else pointwise(x, weight, bias)
+        hidden, amount = tile.pad(hidden, 1) if biased else (hidden, padding)
+        return F.conv2d(hidden, taps, taps_bias, padding=amount, groups=taps.shape[0])
+
+    return list(map(part, *([None] * parts if w is None else w.chunk(parts) for w in tensors[2:DCONV])))
 
 
 def statistics(qk: Tensor, heads: int) -> Tensor:
@@ -46,70 +63,74 @@ def mixing(sums: Tensor, weights: MDTAWeights, dtype: torch.dtype) -> Tensor:
         return (attention.mT @ project).flatten(1, 2).to(dtype)
 
 
-def mixed(v: Tensor, mix: Tensor) -> Tensor:
+def mixed(v: Tensor, mix: Tensor, bias: Tensor | None) -> Tensor:
     if v.shape[0] != 1 or v.numel() < 1 << 16:
-        return as_map((as_pixels(v).flatten(1, 2) @ mix).unflatten(1, v.shape[2:]))
-    return pointwise(v, mix[0].T[:, :, None, None])
+        pixels = (as_pixels(v).flatten(1, 2) @ mix).unflatten(1, v.shape[2:])
+        return as_map(pixels if bias is None else pixels + bias)
+    return pointwise(v, mix[0].T[:, :, None, None], bias)
+
+
+def whole_mdta(x: Tensor, half: Half) -> Tensor:
+    """On a map that is small enough to keep q, k and v. It leaves out the residual."""
+    tensors, bias = dconv_tensors(half), projection(half)[1]
+    with without_autocast(x):
+        qk, v = dconvs(whole(x), x, tensors)[0].tensor_split([2 * x.shape[1]], dim=1)
+        return mixed(v, mixing(statistics(qk, half.weights.temperature.shape[0]), half.weights, v.dtype), bias)
 
 
 def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:
-    """On a map that is small enough to keep q, k and v."""
-    first, second = prepared(weights.qkv_weight), prepared(weights.dwconv_weight)
-    with without_autocast(x):
-        qk, v = dconvs(whole(x), x, first, second, 1)[0].tensor_split([2 * x.shape[1]], dim=1)
-        return mixed(v, mixing(statistics(qk, weights.temperature.shape[0]), weights, v.dtype))
+    return whole_mdta(x, Half(None, None, weights))
 
 
-def attention_step(
-    tile: Tile, x: Tensor, mix: Tensor, weight: Tensor, bias: Tensor, first: Tensor, second: Tensor
-) -> Tensor:
-    return tile.trim(x, 1) + mixed(dconvs(tile, layer_norm(x, weight, bias), first, second, 1)[0], mix)
+def attention_step(tile: Tile, x: Tensor, mix: Tensor, *tensors: Any) -> Tensor:
+    return mixed(dconvs(tile, x, tensors)[0], mix, tensors[DCONV])
 
 
-def gdfn_step(
-    tile: Tile, x: Tensor, weight: Tensor, bias: Tensor, first: Tensor, second: Tensor, project: Tensor
-) -> Tensor:
-    a, b = dconvs(tile, layer_norm(x, weight, bias), first, second, 2)
-    return tile.trim(x, 1) + pointwise(gelu_(a) * b if torch.is_grad_enabled() else gelu_(a).mul_(b), project)
+def gdfn_step(tile: Tile, x: Tensor, *tensors: Any) -> Tensor:
+    if tensors[2].shape[0] == tensors[DCONV].shape[1]:  # ungated
+        return pointwise(gelu_(dconvs(tile, x, tensors, gelu=True)[0]), *tensors[DCONV:])
+    a, b = dconvs(tile, x, tensors, 2)
+    return pointwise(gelu_(a) * b if torch.is_grad_enabled() else gelu_(a).mul_(b), *tensors[DCONV:])
 
 
-def layer_norm_gdfn(x: Tensor, weight: Tensor, bias: Tensor, weights: GDFNWeights) -> Tensor:
-    x = channels_last(residual_stream(x))
-    return sweep(gdfn_step, cover(x), [(x, Cut(1, 1))], [weight, bias, *map(prepared, weights)], Cut(1))
+def inside_residual(step: Step) -> Step:
+    return lambda tile, x, *tensors: tile.trim(x, 1) + step(tile, x, *tensors)
 
 
-def first_sweep(
-    x: Tensor, tiles: list[Tile], weight: Tensor, bias: Tensor, weights: MDTAWeights
-) -> tuple[Tensor, list[Tensor]]:
+def layer_norm_gdfn(x: Tensor, half: Half) -> Tensor:
+    x, step = channels_last(residual_stream(x)), inside_residual(gdfn_step) if half.residual else gdfn_step
+    return sweep(step, cover(x), [(x, Cut(1, 1))], dconv_tensors(half) + projection(half), Cut(1))
+
+
+def first_sweep(x: Tensor, tiles: list[Tile], half: Half) -> tuple[Tensor, list[Any]]:
     """What `attention_step` needs: the mixing matrices, and the weights."""
 
-    def step(tile: Tile, x: Tensor, weight: Tensor, bias: Tensor, first: Tensor, second: Tensor) -> Tensor:
-        return statistics(dconvs(tile, layer_norm(x, weight, bias), first, second, 1)[0], weights.temperature.shape[0])
+    def step(tile: Tile, x: Tensor, *tensors: Any) -> Tensor:
+        return statistics(dconvs(tile, x, tensors)[0], half.weights.temperature.shape[0])
 
-    qk, v = split_qkv(weights)
-    sums = sweep(step, tiles, [(x, Cut(1, 1))], [weight, bias, *qk], Cut())
-    return mixing(sums, weights, v[0].dtype), [weight, bias, *v]
+    qk, v = (dconv_tensors(half, part) for part in (slice(2 * x.shape[1]), slice(2 * x.shape[1], None)))
+    sums = sweep(step, tiles, [(x, Cut(1, 1))], qk, Cut())
+    return mixing(sums, half.weights, v[2].dtype), [*v, projection(half)[1]]
 
 
-def layer_norm_mdta(x: Tensor, weight: Tensor, bias: Tensor, weights: MDTAWeights) -> Tensor:
+def layer_norm_mdta(x: Tensor, half: Half) -> Tensor:
     x = channels_last(residual_stream(x))
     if len(tiles := cover(x)) == 1:
-        return x + mdta(layer_norm(x, weight, bias), weights)
-    mix, shared = first_sweep(x, tiles, weight, bias, weights)
-    return sweep(attention_step, tiles, [(x, Cut(1, 1)), (mix, Cut())], shared, Cut(1))
+        return x + whole_mdta(x, half) if half.residual else whole_mdta(x, half)
+    mix, shared = first_sweep(x, tiles, half)
+    step = inside_residual(attention_step) if half.residual else attention_step
+    return sweep(step, tiles, [(x, Cut(1, 1)), (mix, Cut())], shared, Cut(1))
 
 
-def denoising_block(
-    x: Tensor, attention: tuple[Tensor, Tensor, MDTAWeights], ffn: tuple[Tensor, Tensor, GDFNWeights]
-) -> Tensor:
-    """Both halves, each given as its op's arguments. The map between them is never whole."""
+def denoising_block(x: Tensor, attention: Half, ffn: Half) -> Tensor:
+    """The map between the halves is never whole."""
 
-    def step(tile: Tile, x: Tensor, mix: Tensor, *weights: Tensor) -> Tensor:
-        return gdfn_step(tile, attention_step(tile, x, mix, *weights[:4]), *weights[4:])
+    def step(tile: Tile, x: Tensor, mix: Tensor, *tensors: Any) -> Tensor:
+        x = inside_residual(attention_step)(tile, x, mix, *tensors[: DCONV + 1])
+        return inside_residual(gdfn_step)(tile, x, *tensors[DCONV + 1 :])
 
     x = channels_last(residual_stream(x))
     if len(tiles := cover(x, least=2)) == 1:
-        return layer_norm_gdfn(layer_norm_mdta(x, *attention), *ffn)
-    mix, shared = first_sweep(x, tiles, *attention)
-    shared += [*ffn[:2], *map(prepared, ffn[2])]
-    return sweep(step, tiles, [(x, Cut(1, 2)), (mix, Cut())], shared, Cut(1))
+        return layer_norm_gdfn(layer_norm_mdta(x, attention), ffn)
+    mix, shared = first_sweep(x, tiles, attention)
+    return sweep(step, tiles, [(x, Cut(1, 2)), (mix, Cut())], shared + dconv_tensors(ffn) + projection(ffn), Cut(1))

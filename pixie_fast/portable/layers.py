@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..core.layout import as_map, as_pixels
 from ..core.precision import autocast, widen
+from ..reference import functional
 from ..reference.functional import LAYER_NORM_EPS
 
 
@@ -35,6 +36,14 @@ def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return gelu_(x + bias.to(x.dtype)[:, None, None])
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """In fp32: on a CPU, torch sums a 16-bit norm's weight gradients in 16 bits."""
-    return as_map(F.layer_norm(widen(as_pixels(x)), weight.shape, widen(weight), widen(bias), LAYER_NORM_EPS))
+    if weight is None:
+        return x
+    pixels, weight = widen(as_pixels(x)), widen(weight)
+    if bias is not None:
+        return as_map(F.layer_norm(pixels, weight.shape, weight, widen(bias), LAYER_NORM_EPS))
+    if pixels.requires_grad and torch.is_grad_enabled():
+        return functional.layer_norm(as_map(pixels), weight, None)
+    normed, mean, inverse_std = torch.native_layer_norm(pixels, weight.shape, weight, None, LAYER_NORM_EPS)
+    return as_map(normed.addcmul_(mean * inverse_std, weight))  # torch gives these statistics no gradient

@@ -89,8 +89,8 @@ def test_partial_patches_and_wrong_heads_are_refused():
 UNCOVERED = {
     "patch of 8, 16 or 32": lambda: cases.modulation_field(1, 6, 9, 8, patch=3),
     "64 channels in a token": lambda: cases.scc_attention(1, 32, 48, 2, attn_dim=72),
-    "128 channels in a head": lambda: cases.layer_norm_mdta(1, 4, 5, 136),
-    "512 channels": lambda: cases.layer_norm_gdfn(1, 2, 2, 520),
+    "256 channels in a head": lambda: cases.layer_norm_mdta(1, 4, 5, 264),
+    "1024 channels": lambda: cases.layer_norm_gdfn(1, 2, 2, 1032, 0.1),
     "4096 channels": lambda: cases.rms_norm_modulate(1, 2, 2, 4100),
     "torch.float64": lambda: cases.gated_residual(1, 4, 4, 8).to(torch.float64),
 }
