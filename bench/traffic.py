@@ -21,6 +21,7 @@ from torch.utils.flop_counter import flop_registry
 from triton.runtime.jit import KernelInterface
 
 import pixie_fast
+from pixie_fast.core.layout import is_channels_last
 from pixie_fast.kernels.common import launch
 from pixie_fast.ops import routing
 from pixie_fast.tuning.parity import Mode
@@ -48,10 +49,6 @@ def size(*tree: Any) -> int:
     return sum(
         x.element_size() * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step) for x in tensors
     )
-
-
-def is_channels_last(x: Tensor) -> bool:
-    return x.is_contiguous(memory_format=torch.channels_last)
 
 
 class Recorder(TorchDispatchMode):

@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import ops, reference
     from .enhancing.api import enhance
-    from .model import DPPB, MRPE, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA, PixIE, fuse
+    from .model import (
+        DPPB,
+        MRPE,
+        SCC,
+        DenoisingBlock,
+        LayerNormGDFN,
+        LayerNormMDTA,
+        NothingToFuseWarning,
+        PixIE,
+        fuse,
+        fusion_report,
+    )
     from .ops.routing import PortablePathWarning, backend
     from .reference import EncoderUnavailableError
 
@@ -18,11 +29,13 @@ __all__ = [
     "EncoderUnavailableError",
     "LayerNormGDFN",
     "LayerNormMDTA",
+    "NothingToFuseWarning",
     "PixIE",
     "PortablePathWarning",
     "backend",
     "enhance",
     "fuse",
+    "fusion_report",
     "ops",
     "reference",
 ]

@@ -5,17 +5,25 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..reference.functional import NO_BIASES, Biases
+from ..reference.functional import NO_BIASES, Biases, MDTAWeights
 
 
 class Half(NamedTuple):
-    """The arguments of `layer_norm_mdta` or `layer_norm_gdfn` that follow `x`. Its shapes tell if it is gated."""
+    """The arguments of `layer_norm_mdta` or `layer_norm_gdfn` that follow `x`."""
 
     weight: Tensor | None
     bias: Tensor | None
     weights: Any  # MDTAWeights or GDFNWeights
     biases: Biases | None = None
     residual: bool = True
+
+    @property
+    def is_attention(self) -> bool:
+        return isinstance(self.weights, MDTAWeights)
+
+    @property
+    def gated(self) -> bool:
+        return self.weights[0].shape[0] != self.weights[-1].shape[1]
 
     @property
     def tensors(self) -> list[Any]:

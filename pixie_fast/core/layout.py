@@ -8,6 +8,10 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def is_channels_last(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last)
+
+
 def as_pixels(x: Tensor) -> Tensor:
     """`[B, C, H, W]` as `[B, H, W, C]`."""
     return x.permute(0, 2, 3, 1)

@@ -73,6 +73,11 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, with those that are None."""
+    return module._parameters
+
+
 def fingerprint(roots: list[nn.Module], packages: tuple[str, ...], held: list[Any] | None = None) -> list[Any] | None:
     """All that calling these modules depends on, but for the values in their tensors. `held` gets what it names.
 

@@ -2,6 +2,18 @@
 
 from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA
 from .embedding import MRPE
-from .pixie import PixIE, fuse
+from .pixie import PixIE
+from .twins import NothingToFuseWarning, fuse, fusion_report
 
-__all__ = ["DPPB", "MRPE", "SCC", "DenoisingBlock", "LayerNormGDFN", "LayerNormMDTA", "PixIE", "fuse"]
+__all__ = [
+    "DPPB",
+    "MRPE",
+    "SCC",
+    "DenoisingBlock",
+    "LayerNormGDFN",
+    "LayerNormMDTA",
+    "NothingToFuseWarning",
+    "PixIE",
+    "fuse",
+    "fusion_report",
+]

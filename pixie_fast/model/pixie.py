@@ -1,16 +1,14 @@
-"""The fast model, and `fuse`, which makes any reference module fast."""
+"""The fast model."""
 
-import copy
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import reference
 from ..core.graphs import can_branch, in_branches
-from ..core.private import children
 from ..ops.routing import Route, route
 from ..reference.model import SCALES, pad
 from . import checkpoint, fusion, plain, prompts, stream
@@ -18,7 +16,6 @@ from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA, pro
 from .embedding import MRPE
 from .encoder import Encoder
 
-Module = TypeVar("Module", bound=nn.Module)
 PYRAMID = plain.named(**{f"scales.{s}": plain.layer(reference.Scale) for s in range(SCALES)})
 
 
@@ -27,7 +24,8 @@ class PixIE(reference.PixIE):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        fuse_children(self)
+        for part in self.modules():
+            part.__class__ = FAST_PARTS.get(type(part), type(part))
 
     def forward(self, image: Tensor, tokens: Tensor | None = None) -> Tensor:
         if (scales := self.plain_scales()) is None:
@@ -107,30 +105,6 @@ def refine_(scale: Any, maps: list[Tensor], prompts: list[Tensor | None], s: int
         maps[s] = block(maps[s], prompts[s])
 
 
-FAST: dict[Any, Any] = {
-    fast.__base__: fast for fast in (PixIE, DenoisingBlock, LayerNormMDTA, LayerNormGDFN, MRPE, DPPB, SCC, Encoder)
+FAST_PARTS: dict[Any, Any] = {
+    fast.__base__: fast for fast in (DenoisingBlock, LayerNormMDTA, LayerNormGDFN, MRPE, DPPB, SCC, Encoder)
 }
-
-
-@overload
-def fuse(module: reference.PixIE) -> PixIE: ...  # type: ignore[overload-overlap]
-@overload
-def fuse(module: Module) -> Module: ...
-def fuse(module: nn.Module) -> nn.Module:
-    """A fast twin of `module` that shares its parameters, so an existing optimizer keeps working.
-
-    `module` is a reference model or block, or any module that holds some. It is left as it was.
-    """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-    twin = object.__new__(FAST.get(type(module), type(module)))
-    state = nn.Module.__getstate__(module)  # a parametrised module refuses `copy.copy`
-    vars(twin).update({name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in state.items()})
-    fuse_children(twin)
-    return twin
-
-
-def fuse_children(module: nn.Module) -> None:
-    for name, child in children(module).items():
-        if child is not None and any(type(part) in FAST for part in child.modules()):
-            children(module)[name] = fuse(child)

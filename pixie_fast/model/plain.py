@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ..core.precision import without_autocast
 from ..core.private import ORDINARY, children, unhooked
 
+LORA = "peft.tuners.lora.layer", "Conv2d"
+
 Source = Tensor | Callable[[], Tensor]
 
 
@@ -41,6 +43,12 @@ def named(**plans: Plan) -> Plan:
     return {(*name.split("."), *path): part for name, plan in plans.items() for path, part in plan.items()}
 
 
+def convolution_of(module: Any) -> nn.Conv2d | None:
+    """The convolution that a layer is, or that PEFT's LoRA adapts."""
+    module = module.base_layer if (type(module).__module__, type(module).__name__) == LORA else module
+    return module if isinstance(module, nn.Conv2d) else None
+
+
 def weights(root: nn.Module, plan: Plan, x: object = None) -> list[Any] | None:
     """The effective weights of the layers in `plan`, or None if they, or their input `x`, are not plain.
 
@@ -58,7 +66,7 @@ def sources(root: nn.Module, plan: Plan) -> list[Source] | None:
         forwards, tensors, size, depthwise, growth = part
         kind: Any = type(module)
         if kind not in forwards:
-            if nn.Conv2d in forwards and (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Conv2d"):
+            if nn.Conv2d in forwards and (kind.__module__, kind.__name__) == LORA:
                 if (adapted := lora_sources(module, part)) is None:
                     return None
                 found += adapted
@@ -68,7 +76,8 @@ def sources(root: nn.Module, plan: Plan) -> list[Source] | None:
         if type(module).forward is not forwards[kind]:
             return None
         if size and (
-            (module.kernel_size, module.padding) != ((size, size), (size // 2, size // 2))
+            module.kernel_size != (size, size)
+            or module.padding not in ((size // 2, size // 2), "same")
             or (module.stride, module.dilation, module.padding_mode) != ((1, 1), (1, 1), "zeros")
             or module.groups != (module.out_channels if depthwise else 1)
             or (growth and module.out_channels != growth * module.in_channels)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import reference
-from ..model import fuse
 from ..model.trial import randomise
+from ..model.twins import twin_of
 from ..reference.functional import PATCH
 from ..reference.pixel_blocks import PROMPT_DIM
 
@@ -31,7 +31,7 @@ class Case:
 
     def fast(self) -> nn.Module:
         """The fast twin, on the same parameters."""
-        return fuse(self.reference)
+        return twin_of(self.reference)
 
     def to(self, *args: Any, **kwargs: Any) -> "Case":
         inputs = {name: x.to(*args, **kwargs) for name, x in self.inputs.items()}

@@ -1,0 +1,90 @@
+"""The classes that a twin's blocks get: each is the block's own, with another `forward`."""
+
+import copy
+import functools
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from ... import ops
+from ...core.halves import Half
+from ...core.layout import as_map, as_pixels, channels_last, is_channels_last
+from ...core.private import ORDINARY
+from ...ops.denoise import denoising_block
+from .probe import recognise
+from .recipe import Recipe
+from .rehearsal import RECIPE, MismatchError
+
+
+class Fused(nn.Module):
+    """It runs the block's own `forward` unless the block, and the call, are as they were recognised."""
+
+    unfused: type  # the block's class
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        recipe, x = getattr(self, RECIPE), args[0] if len(args) == 1 and not kwargs else None
+        if recipe is not None and is_map(x) and x.shape[recipe.axis] == recipe.channels:
+            tensors = None if recipe.change(self, self.unfused) else recipe.tensors(self)
+            if tensors is not None:
+                return run(recipe, [part.half(tensors) for part in recipe.parts], x)
+        return super().forward(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A pickle holds no verdict, since the block's code may have changed by the time that it is loaded."""
+        state = nn.Module.__getstate__(self) | {RECIPE: None}
+        return new_fused, (self.unfused,), state, None, None, restore
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fused":
+        twin = memo[id(self)] = object.__new__(type(self))
+        memo[id(getattr(self, RECIPE))] = getattr(self, RECIPE)
+        vars(twin).update(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return twin
+
+
+def is_map(x: Any) -> bool:
+    return x is not None and type(x) in ORDINARY and x.dim() == 4 and 0 not in x.shape[1:]
+
+
+def run(recipe: Recipe, halves: list[Half], x: Tensor) -> Tensor:
+    x = as_map(x) if recipe.axis == 3 else x
+    if len(halves) == 2:
+        out = denoising_block(x, *halves)
+    elif halves[0].is_attention:
+        out = ops.layer_norm_mdta(x, *halves[0])
+    else:
+        out = ops.layer_norm_gdfn(x, *halves[0], halves[0].gated)
+    return as_pixels(out).contiguous() if recipe.axis == 3 else in_layout_of(x, out)
+
+
+def in_layout_of(x: Tensor, out: Tensor) -> Tensor:
+    """The model's own code may count on it, as `view` does."""
+    return out if is_channels_last(x) and not x.is_contiguous() else out.contiguous()
+
+
+@functools.cache
+def fused_class(kind: type) -> type:
+    """It keeps the name, which wrappers such as FSDP's and accelerate's go by."""
+    return type(kind.__name__, (Fused, kind), {"unfused": kind, "__module__": __name__})
+
+
+def new_fused(kind: type) -> Any:
+    return object.__new__(fused_class(kind))
+
+
+def restore(block: Fused, state: dict[str, Any]) -> None:
+    block.__setstate__(state)
+    with suppress(MismatchError):
+        vars(block)[RECIPE] = recognise(block, block.unfused)
+
+
+class Run(nn.Sequential):
+    """Fused blocks in a row. The maps between them stay channels-last."""
+
+    def forward(self, input: Any) -> Any:
+        if not is_map(input):
+            return super().forward(input)
+        x = channels_last(input)
+        for block in self:
+            x = block(x)
+        return in_layout_of(input, x) if is_map(x) else x
