@@ -13,6 +13,8 @@ from pixie_fast.reference import functional
 from pixie_fast.reference.functional import PATCH
 from pixie_fast.tuning.blocks import Case, denoising_block, dppb, maps
 
+from .restormer import Block, Restormer
+
 
 class Op(nn.Module):
     """An op and its weights, which `bundle` may turn into its arguments. The reference twin has the same name."""
@@ -109,6 +111,20 @@ def half(
     return OpCase(randomise(op), maps((batch, channels, height, width), "x"))
 
 
+def restormer_block(batch: int, height: int, width: int, channels: int = 48, heads: int = 1, **options: bool) -> Case:
+    return Case(randomise(Block(channels, heads, **options)), maps((batch, channels, height, width), "x"))
+
+
+def restormer(batch: int, height: int, image_width: int, **options: Any) -> Case:
+    """The published size, with the bias-free norm that most of its configurations have."""
+    module = Restormer(**options)
+    with torch.no_grad():
+        for block in [x for x in randomise(module).modules() if isinstance(x, Block)]:
+            block.attention.output.weight.mul_(0.2)  # so that 44 residuals stay in the range of fp16
+            block.network.output.weight.mul_(0.2)
+    return Case(module, {"image": torch.rand(batch, 3, height, image_width)})
+
+
 def model(batch: int, height: int, image_width: int, **options: Any) -> Case:
     """The model without its encoder."""
     module = reference.PixIE(encoder=None, **options)
@@ -136,5 +152,5 @@ OPS = (
     dppb,
 )
 CASES: dict[str, Callable[..., Case]] = {
-    build.__name__: build for build in (*OPS, denoising_block, model, model_with_encoder)
+    build.__name__: build for build in (*OPS, denoising_block, model, model_with_encoder, restormer)
 }

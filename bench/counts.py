@@ -17,6 +17,7 @@ from . import compiler, costs, traffic
 from .cases import CASES, Case
 
 SIZE = (1, 1088, 1920)
+RESTORMER_SIZE = (1, 720, 1280)
 STEP_SIZE = (8, 256, 256)
 LIGHT = 168  # registers a thread, with which a multiprocessor still holds twelve warps
 
@@ -29,9 +30,10 @@ def fused_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options
 def count(name: str, compile_kernels: bool) -> dict[str, Any]:
     """One case in bf16, at `SIZE`; or the parts of the training step. Every figure is for one pixel of the image."""
     if name != "step":
+        size = RESTORMER_SIZE if name == "restormer" else SIZE
         with torch.device("meta"):
-            case = CASES[name](*SIZE)
-        return count_case(name, case, SIZE, name != "model_with_encoder", ("fast", "eager"), compile_kernels)
+            case = CASES[name](*size)
+        return count_case(name, case, size, name != "model_with_encoder", ("fast", "eager"), compile_kernels)
     lpips = random_lpips()
     with torch.device("meta"):
         image = torch.rand(STEP_SIZE[0], 3, *STEP_SIZE[1:])

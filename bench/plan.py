@@ -11,6 +11,7 @@ VARIANTS = (OURS, *EAGER, *COMPILED)
 # `model_with_encoder` between two arrays on the host, and in a training step. Each has one pass: is it backward?
 COMMANDS = {"enhance": False, "step": True}
 NAMES = (*CASES, *COMMANDS)
+QUICK = tuple(name for name in CASES if name != "restormer")
 Size = tuple[int, int, int]  # batch, height, width
 
 
@@ -26,12 +27,14 @@ class Workload:
 
 def is_whole(case: str) -> bool:
     """Whether it is the whole model, and is measured in both passes or trained."""
-    return case.startswith("model") or case == "step"
+    return case.startswith("model") or case in ("step", "restormer")
 
 
 def default_sizes(case: str, backward: bool, gpu: bool, quick: bool) -> list[Size]:
     if case == "enhance":
         return [(1, 400, 600)]
+    if case == "restormer":
+        return [(8 if gpu else 1, 128, 128) if backward else (1, 720, 1280) if gpu else (1, 256, 256)]
     if not is_whole(case):
         return [(1, 1088, 1920) if gpu else (1, 256, 256) if quick else (1, 448, 640)]
     if quick and not gpu:
@@ -44,7 +47,7 @@ def default_sizes(case: str, backward: bool, gpu: bool, quick: bool) -> list[Siz
 def workloads(cases: list[str], passes: list[bool], sizes: list[Size], gpu: bool, quick: bool) -> list[Workload]:
     return [
         Workload(case, each, backward)
-        for case in cases or (NAMES if gpu and not quick else CASES)
+        for case in cases or (NAMES if gpu and not quick else QUICK if quick else CASES)
         for backward in passes
         if COMMANDS.get(case, backward) == backward
         for each in sizes or default_sizes(case, backward, gpu, quick)
@@ -69,7 +72,5 @@ def schedule(work: list[Workload], variants: list[str], gpu: bool, quick: bool) 
 def wanted(workload: Workload, variant: str, gpu: bool, quick: bool) -> bool:
     """Compiling backward passes and the whole model takes minutes, and max-autotune is for GPUs."""
     if quick:
-        return variant not in COMPILED or (
-            variant == "compile" and not (workload.backward or workload.case.startswith("model"))
-        )
+        return variant not in COMPILED or (variant == "compile" and not (workload.backward or is_whole(workload.case)))
     return gpu or variant != "max-autotune"

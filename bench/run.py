@@ -37,6 +37,8 @@ def parse_size(text: str, cases: list[str]) -> plan.Size:
     batch, height, width = map(int, match.groups())
     if (height % 16 or width % 16) and (patched := {"modulation_field", "scc_attention", "dppb"} & {*(cases or CASES)}):
         raise typer.BadParameter(f"sides must be multiples of 16 for {', '.join(sorted(patched))}", param_hint="--size")
+    if (height % 8 or width % 8) and "restormer" in cases:
+        raise typer.BadParameter("sides must be multiples of 8 for restormer", param_hint="--size")
     return batch, height, width
 
 
@@ -92,9 +94,9 @@ def main(
         if HAS_TRITON and (not gpu if counts is None else counts):
             from bench.counts import count
 
-            usual = [name for name in CASES if name != "model_with_encoder"]
+            usual = [name for name in (plan.QUICK if quick else CASES) if name != "model_with_encoder"]
             for name in [name for name in cases or usual if name != "enhance"]:
-                counted = worker.run(count, name, not (quick and name.startswith("model")))
+                counted = worker.run(count, name, not (quick and plan.is_whole(name)))
                 log.print(f"counting {name}: {counted.get('status', 'ok')}")
                 for part in ("totals", "kernels"):
                     results[part] += counted.get(part, [])

@@ -150,11 +150,12 @@ class Allocations(Recorder):
         return lambda *args, **settings: None  # a log would keep the tensors alive
 
 
-def peak_bytes(case: Case, mode: Mode, backend: Literal["triton", "torch"] = "triton") -> int:
+def peak_bytes(case: Case, mode: Mode, backend: Literal["triton", "torch"] = "triton", fast: bool = True) -> int:
     """The most that inference on a GPU holds at once, beyond its inputs and weights."""
     case, allocations = case.to("meta", mode.dtype), Allocations()
+    module = case.fast() if fast else case.reference
     with torch.no_grad(), recording(recorder=allocations), pixie_fast.backend(backend):
-        case.fast()(*case.inputs.values())
+        module(*case.inputs.values())
     return allocations.peak
 
 

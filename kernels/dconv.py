@@ -11,6 +11,7 @@ The depthwise weight has `TAPS` values for each output: nine, and then its bias 
 
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
@@ -29,6 +30,7 @@ from .layer_norm import layer_norm
 EPS = tl.constexpr(LAYER_NORM_EPS)
 SLACK = tl.constexpr(256)  # the most by which a tile overhangs its group
 BIAS, FIRST_BIAS = tl.constexpr(9), tl.constexpr(10)  # among the taps
+POINTWISE = (1, 1), (0, 0), (1, 1), False, (0, 0), 1  # a 1 x 1 convolution's geometry, as ATen takes it
 TILE_W = 16
 WIDE = 128  # past this many channels, a tile of pixels with all of them is too short to share a weight well
 
@@ -237,7 +239,8 @@ class Dconv:
         )  # fmt: skip
         biases = taps[FIRST_BIAS.value * self.outputs : -SLACK.value]
         with without_autocast(normed):
-            result = channels_last(F.conv2d(normed, padded, biases.to(padded.dtype) if len(biases) else None))
+            result = torch.convolution(normed, padded, biases.to(padded.dtype) if len(biases) else None, *POINTWISE)
+        result = channels_last(result)
         if self.sizes["GROUPS"] == 1:
             return Source(F.gelu(result), taps, *(normed, padded, result) if keep else (None,))
         return Source(result, taps, normed if keep else None, padded)

@@ -14,7 +14,7 @@ from .common.launch import Grads, block, cdiv, kernel, launch, new_sums, setting
 from .common.places import moved, pixels, program_place, stepped
 from .common.thirds import centre, channel_mean, standardise
 from .common.tiles import dot, load_pixels, load_tile, load_vector, repeated, store_pixels, store_tile, widen
-from .dconv import BIAS, EPS, Dconv, Frame, Source, unpadded
+from .dconv import BIAS, EPS, POINTWISE, Dconv, Frame, Source, unpadded
 
 
 @kernel
@@ -165,7 +165,7 @@ def by_cudnn(grad: Tensor, x: Any, weight: Any, need_x: bool, need_weight: bool)
     """The gradients of a 1 x 1 convolution's input and weight."""
     with without_autocast(grad):
         d_x, d_weight, _ = torch.ops.aten.convolution_backward(
-            grad, x, weight, None, (1, 1), (0, 0), (1, 1), False, (0, 0), 1, (need_x, need_weight, False)
+            grad, x, weight, None, *POINTWISE, (need_x, need_weight, False)
         )
     return channels_last(d_x) if need_x else None, d_weight
 

@@ -42,6 +42,19 @@ class Biases(NamedTuple):
 NO_BIASES = None, None, None
 
 
+class GuidedWeights(NamedTuple):
+    """The weights of Retinexformer's illumination-guided attention over C channels."""
+
+    q_weight: Tensor  # [C, C], as the next two
+    k_weight: Tensor
+    v_weight: Tensor
+    temperature: Tensor  # [heads, 1, 1]
+    project_weight: Tensor  # [C, C]
+    project_bias: Tensor  # [C]
+    first_taps: Tensor  # [C, 1, 3, 3], as the next: of the position embedding
+    second_taps: Tensor
+
+
 class SCCWeights(NamedTuple):
     """The weights of an SCC attention over D = `attn_dim` channels. A folded patch has N = patch * patch * C."""
 
@@ -157,6 +170,14 @@ def layer_norm_gdfn(
     """The second half of a denoising block."""
     update = gdfn(layer_norm(x, weight, bias), weights, biases, gated)
     return x + update if residual else update
+
+
+def guided_attention(x: Tensor, light: Tensor, weights: GuidedWeights) -> Tensor:
+    """Retinexformer's (Cai et al., ICCV 2023): `light` weighs v, and k has the place that q has in MDTA."""
+    q, k, v = (F.conv2d(x, weight[:, :, None, None]) for weight in weights[:3])
+    mixed = channel_attention(torch.cat([k, q, v * light], dim=1), weights.temperature)
+    position = depthwise(F.gelu(depthwise(v, weights.first_taps)), weights.second_taps)
+    return F.conv2d(mixed, weights.project_weight[:, :, None, None], weights.project_bias) + position
 
 
 def upsample(m: Tensor, patch: int = PATCH) -> Tensor:

@@ -132,7 +132,8 @@ def findings(
     if "forward" in vars(module):
         bypass = "it, or a module around it, has had its `forward` replaced, which may call the original"
     if isinstance(module, Fused) and (recipe := getattr(module, RECIPE)) is not None:
-        yield name, bypass or recipe.change(module, module.unfused) or (None if recipe.tensors(module) else CHANGED)
+        reason = bypass or recipe.form.gap(next(module.parameters())) or recipe.change(module, module.unfused)
+        yield name, reason or (None if recipe.holds(module) else CHANGED)
     elif type(module) in FAST_PARTS.values():
         if plan := plan_of(module):
             yield name, bypass or (None if plain.sources(module, plan) else CHANGED)

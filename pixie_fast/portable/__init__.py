@@ -5,6 +5,7 @@ Maps are channels-last. Like the kernels, the steps sum in fp32, and multiply in
 
 from .denoise import denoising_block, layer_norm_gdfn, layer_norm_mdta
 from .field import modulation_field
+from .guided import guided_attention
 from .layers import bias_gelu
 from .pixel_block import dppb, rms_norm_modulate, scc_attention
 
@@ -12,6 +13,7 @@ __all__ = [
     "bias_gelu",
     "denoising_block",
     "dppb",
+    "guided_attention",
     "layer_norm_gdfn",
     "layer_norm_mdta",
     "modulation_field",

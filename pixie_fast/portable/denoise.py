@@ -52,14 +52,14 @@ def statistics(qk: Tensor, heads: int) -> Tensor:
     return torch.cat([torch.cat(grams, dim=1), squares], dim=2)
 
 
-def mixing(sums: Tensor, weights: MDTAWeights, dtype: torch.dtype) -> Tensor:
+def mixing(sums: Tensor, temperature: Tensor, project: Tensor, dtype: torch.dtype) -> Tensor:
     """The attention and the projection as one matrix for each image, `[B, inputs, outputs]`."""
-    heads = weights.temperature.shape[0]
+    heads = temperature.shape[0]
     with without_autocast(sums):
         sums = sums.unflatten(1, (heads, -1))
         q_norm, k_norm = sums[..., -2:].clamp_min(L2_NORM_EPS**2).sqrt().chunk(2, dim=3)
-        attention = torch.softmax(weights.temperature * (sums[..., :-2] / q_norm / k_norm.mT), dim=-1)
-        project = widen(weights.project_weight).flatten(1).T.unflatten(0, (heads, -1))
+        attention = torch.softmax(temperature * (sums[..., :-2] / q_norm / k_norm.mT), dim=-1)
+        project = widen(project).flatten(1).T.unflatten(0, (heads, -1))
         return (attention.mT @ project).flatten(1, 2).to(dtype)
 
 
@@ -75,7 +75,7 @@ def whole_mdta(x: Tensor, half: Half) -> Tensor:
     tensors, bias = dconv_tensors(half), projection(half)[1]
     with without_autocast(x):
         qk, v = dconvs(whole(x), x, tensors)[0].tensor_split([2 * x.shape[1]], dim=1)
-        return mixed(v, mixing(statistics(qk, half.weights.temperature.shape[0]), half.weights, v.dtype), bias)
+        return mixed(v, mixing(statistics(qk, half.weights.temperature.shape[0]), *half.weights[2:], v.dtype), bias)
 
 
 def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:
@@ -110,7 +110,7 @@ def first_sweep(x: Tensor, tiles: list[Tile], half: Half) -> tuple[Tensor, list[
 
     qk, v = (dconv_tensors(half, part) for part in (slice(2 * x.shape[1]), slice(2 * x.shape[1], None)))
     sums = sweep(step, tiles, [(x, Cut(1, 1))], qk, Cut())
-    return mixing(sums, half.weights, v[2].dtype), [*v, projection(half)[1]]
+    return mixing(sums, *half.weights[2:], v[2].dtype), [*v, projection(half)[1]]
 
 
 def layer_norm_mdta(x: Tensor, half: Half) -> Tensor:

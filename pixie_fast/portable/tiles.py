@@ -65,9 +65,9 @@ class Tile(NamedTuple):
             return x, radius
         return F.pad(x, amounts) if any(amounts) else x, 0
 
-    def conv(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1) -> Tensor:
+    def conv(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, groups: int = 1) -> Tensor:
         x, padding = self.pad(x, (weight.shape[2] - stride) // 2)
-        return F.conv2d(x.to(weight.dtype), weight, bias, stride, padding)
+        return F.conv2d(x.to(weight.dtype), weight, bias, stride, padding, groups=groups)
 
     def trim(self, x: Tensor, amount: int) -> Tensor:
         """`x` with `amount` less of its halo."""

@@ -27,7 +27,7 @@ class Case:
 
     @property
     def whole_model(self) -> bool:
-        return isinstance(self.reference, reference.PixIE)
+        return "image" in self.inputs
 
     def fast(self) -> nn.Module:
         """The fast twin, on the same parameters."""

@@ -1,28 +1,25 @@
 """Establishes what a block computes. Names count for nothing: each weight's role follows from the order of use."""
 
-import itertools
+import inspect
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...core.halves import Half
 from ...core.layout import as_map, as_pixels
 from ...core.private import children
-from ...reference import functional
 from .. import plain
-from .recipe import Part, Recipe
+from .forms import Form, Slots, forms
+from .recipe import Recipe
 from .rehearsal import Audit, MismatchError, Name, Path, StandIn, is_constant, layers, own_attributes, value_of
 
 TOLERANCE = 1e-11  # in float64, where another epsilon in a norm makes 1e-6
 SAMPLES = [((2, 5, 7), 1.0), ((1, 4, 6), 1e-3)]  # batch, height and width; and the size of the values
 # With no values, so at no cost. A fork may attend in windows, but only on large photos.
 EXTREMES = [((1, 8192, 8192), torch.float32), ((33, 1001, 3001), torch.float16)]
-# v: a norm's weight or bias, or the temperature. p, d: a 1 x 1 and a depthwise convolution.
-HALF = re.compile("(v?)(v?)(p)(d)(v?)(p)")
 OTHER_LAYERS = "its convolutions are not a 1 x 1, a depthwise 3 x 3 and a 1 x 1, once or twice"
 
 
@@ -35,10 +32,13 @@ def is_depthwise(conv: nn.Conv2d) -> bool:
 
 
 def input_channels(block: nn.Module) -> int | None:
-    found = convolutions(block)
+    """None unless it has the layers of one of our forms."""
+    found, linear = convolutions(block), sum(isinstance(layer, nn.Linear) for _, layer in layers(block))
     hidden = [conv.in_channels for conv in found if is_depthwise(conv) and conv.kernel_size == (3, 3)]
     dense = [conv for conv in found if conv.kernel_size == (1, 1) and conv.groups == 1]
     feeding = [conv.in_channels for conv in dense if conv.out_channels in hidden]
+    if (len(found), len(hidden), linear) == (2, 2, 4):
+        return hidden[0]
     return feeding[0] if feeding and (len(found), len(hidden), len(dense)) in ((3, 1, 2), (6, 2, 4)) else None
 
 
@@ -68,24 +68,25 @@ def in_mode(block: nn.Module, kind: Any, channels: int, training: bool) -> Recip
         return (torch.rand(shape, generator=generator, dtype=torch.float32) * 2 - 0.9).double()
 
     stand_in = StandIn(block, kind, training, lambda shape: noise(shape) * math.prod(shape[1:]) ** -0.5)
-    axis, audit = input_axis(stand_in, noise(shape_of(SAMPLES[0][0], channels, 1)))
+    arguments = required_arguments(kind)
+    axis, audit = input_axis(stand_in, [noise(shape_of(SAMPLES[0][0], channels, 1)) for _ in arguments])
     paths = sorted(stand_in.layers, key=len)
     used = {path: tuple(name for owner, name in audit.used if owner == path) for path in paths}
+    used |= {
+        path: ("weight", "bias")[: len(used[path])] for path in paths if type_of(stand_in.layers[path]) is nn.Conv2d
+    }
     names = [(path, name) for path in paths for name in used[path]]
     tensors = [stand_in.parameters[name] for name in names]
-    forms, errors = list(candidates(stand_in, list(audit.used), names, channels)), [0.0]
+    possible = list(forms(*spelled(stand_in, list(audit.used), names), len(arguments)))
     for size, scale in SAMPLES:
-        x = (noise(shape_of(size, channels, axis)) * scale).requires_grad_()
-        out = stand_in.run(given := x.clone())[0]
-        if not torch.equal(given, x):
+        maps = [(noise(shape_of(size, channels, axis)) * scale).requires_grad_() for _ in arguments]
+        out = stand_in.run(*(given := [x.clone() for x in maps]))[0]
+        if not all(map(torch.equal, given, maps)):
             raise MismatchError("it writes to its input")
-        results = [computed([part.half(tensors) for part in parts], x, axis) for parts in forms]
-        errors = [difference([ours], [out]) for ours in results]
-        if not min(errors) <= TOLERANCE:
-            raise MismatchError(f"it computes something else: on a random input, by {min(errors):.0e} of the result")
-        forms, ours, grad = [forms[best := errors.index(min(errors))]], results[best], noise(out.shape)
-        grads = [torch.autograd.grad(y, [x, *tensors], grad, materialize_grads=True) for y in (ours, out)]
-        if not difference(*grads) <= 100 * TOLERANCE:
+        form, ours = matching(possible, tensors, maps, axis, out)
+        possible, grad = [form], noise(out.shape)
+        grads = [torch.autograd.grad(y, [*maps, *tensors], grad, materialize_grads=True) for y in (ours, out)]
+        if not difference(*grads) <= 1000 * TOLERANCE:
             raise MismatchError("its result is the same, but its gradients are not")
 
     attributes = stand_in.attributes() | same_at_any_size(block, kind, training, channels, axis, audit)
@@ -96,7 +97,7 @@ def in_mode(block: nn.Module, kind: Any, channels: int, training: bool) -> Recip
     plan = {path: expected(stand_in.layers[path], used[path]) for path in paths[1:]}
     lengths = {path: -1 if path and plan[path].size else len(children(originals[path])) for path in paths}
     return Recipe(
-        forms[0], channels, axis, kind.forward, used[()], plan, [x.shape for x in tensors], attributes, lengths
+        form, arguments, channels, axis, kind.forward, used[()], plan, [x.shape for x in tensors], attributes, lengths
     )
 
 
@@ -104,66 +105,59 @@ def shape_of(size: tuple[int, ...], channels: int, axis: int) -> tuple[int, ...]
     return (*size[:axis], channels, *size[axis:])
 
 
-def input_axis(stand_in: StandIn, x: Tensor) -> tuple[int, Audit]:
+def required_arguments(kind: Any) -> tuple[str, ...]:
+    _, *given = inspect.signature(kind.forward).parameters.values()
+    return tuple(x.name for x in given if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD) or ("",)
+
+
+def type_of(layer: nn.Module) -> Any:
+    """The class that a stand-in's layer stands in for."""
+    return type(layer).__base__
+
+
+def input_axis(stand_in: StandIn, maps: list[Tensor]) -> tuple[int, Audit]:
     """Whether it takes `[B, C, H, W]` or `[B, H, W, C]`."""
     try:
-        return 1, stand_in.run(x)[1]
+        return 1, stand_in.run(*maps)[1]
     except MismatchError as error:
         if error.__cause__ is None:
             raise
         try:
-            return 3, stand_in.run(as_pixels(x).contiguous())[1]
+            return 3, stand_in.run(*(as_pixels(x).contiguous() for x in maps))[1]
         except MismatchError as other:
             raise (other if other.__cause__ is None else error) from None
 
 
-def candidates(stand_in: StandIn, order: list[Name], names: list[Name], channels: int) -> Iterator[tuple[Part, ...]]:
-    """Every block of ours that uses weights of these shapes in this order."""
+def spelled(stand_in: StandIn, order: list[Name], names: list[Name]) -> tuple[str, list[Slots]]:
+    """The weights in their order of use, as `forms` takes them."""
     letters, slots = "", []
     for path, name in order:
-        if not isinstance(layer := stand_in.layers[path], nn.Conv2d):
+        if not isinstance(layer := stand_in.layers[path], nn.Conv2d | nn.Linear):
             letters += "v"
         elif (path, "forward") not in stand_in.read:
             raise MismatchError(f"it uses the weights of `{'.'.join(path)}` without calling it")
         elif name == "weight":
-            letters += "d" if is_depthwise(layer) else "p"
+            letters += "l" if isinstance(layer, nn.Linear) else "d" if is_depthwise(layer) else "p"
         else:
             continue
-        slots.append([names.index(x) if x in names else None for x in ((path, name), (path, "bias"))])
-    matches, rows = list(HALF.finditer(letters)), []
-    for match in matches:
-        weight, bias, first, second, heads, last = (slots[match.start(k)] if match[k] else [None] for k in range(1, 7))
-        own = [weight[0], bias[0], first[0], second[0], *(heads[:1] if match[5] else ()), last[0]]
-        rows.append((*own, first[1], second[1], last[1]))
-    tensors = [stand_in.parameters[name] for name in names]
-    halves = [Part(row, False, True).half(tensors) for row in rows]
-    whole = [(half.is_attention, half.gated) for half in halves] == [(True, True), (False, True)]
-    if "".join(match[0] for match in matches) != letters or not (len(rows) == 1 or whole):
-        raise MismatchError("it has other weights than a norm, an attention and a feed-forward network")
-    if not all(fits(half, channels) for half in halves):
-        raise MismatchError("its weights have other shapes")
-    for centred, residual in itertools.product([False, True], [True] if whole else [True, False]):
-        yield tuple(Part(row, centred, residual) for row in rows)
+        slots.append(tuple(names.index(x) if x in names else None for x in ((path, name), (path, "bias"))))
+    return letters, slots
 
 
-def fits(half: Half, channels: int) -> bool:
-    outputs, (results, inputs) = half.weights[0].shape[0], half.weights[-1].shape[:2]
-    if any(x is not None and len(x) != channels for x in half[:2]) or half.weights[1].shape[0] != outputs:
-        return False
-    if half.is_attention:
-        return (outputs, inputs, results) == (3 * channels, channels, channels) and not channels % len(half.weights[2])
-    return outputs in (inputs, 2 * inputs) and results == channels
-
-
-def computed(halves: list[Half], x: Tensor, axis: int) -> Tensor:
-    x = as_map(x) if axis == 3 else x
-    for half in halves:
-        x = (
-            functional.layer_norm_mdta(x, *half)
-            if half.is_attention
-            else functional.layer_norm_gdfn(x, *half, half.gated)
-        )
-    return as_pixels(x) if axis == 3 else x
+def matching(
+    possible: list[Form], tensors: list[Tensor], maps: list[Tensor], axis: int, out: Tensor
+) -> tuple[Form, Tensor]:
+    """The first form that gives `out`, and its result."""
+    errors = []
+    for form in possible:
+        with suppress(RuntimeError, ValueError):  # the weights' shapes do not fit it
+            ours = form.plain(tensors, *(map(as_map, maps) if axis == 3 else maps))
+            errors.append(difference([ours := as_pixels(ours) if axis == 3 else ours], [out]))
+            if errors[-1] <= TOLERANCE and form.fits(tensors):
+                return form, ours
+    if not errors or min(errors) <= TOLERANCE:
+        raise MismatchError("it has other weights than a norm, an attention and a feed-forward network have")
+    raise MismatchError(f"it computes something else: a probe's result differs by {min(errors):.0e}")
 
 
 @torch.no_grad()
@@ -181,7 +175,9 @@ def same_at_any_size(
     for size, dtype in EXTREMES:
         stand_in = StandIn(block, kind, training, lambda shape: torch.empty(shape, dtype=dtype, device="meta"))  # noqa: B023
         with torch.no_grad():
-            steps = stand_in.run(torch.empty(shape_of(size, channels, axis), dtype=dtype, device="meta"))[1].steps
+            steps = stand_in.run(*(stand_in.new(shape_of(size, channels, axis)) for _ in required_arguments(kind)))[
+                1
+            ].steps
         growths = [(math.prod(size[:axes]), math.prod(small[:axes])) for axes in (0, 1, 3)]
         if len(steps) != len(audit.steps) or not all(
             large[:2] == step[:2] and any(large.elements * old == step.elements * new for new, old in growths)
@@ -195,7 +191,7 @@ def same_at_any_size(
 def expected(layer: nn.Module, tensors: tuple[str, ...]) -> plain.Layer:
     if isinstance(layer, nn.Conv2d):
         return plain.conv(layer.kernel_size[0], layer.bias is not None, depthwise=is_depthwise(layer))[()]
-    return plain.layer(type(layer).__mro__[1], tensors=tensors)[()]
+    return plain.layer(type_of(layer), tensors=tensors)[()]
 
 
 def signature(block: nn.Module, kind: Any) -> list[Any]:

@@ -108,18 +108,18 @@ class StandIn:
 
         return type(kind.__name__, (kind,), {"__getattribute__": get, "__setattr__": put})
 
-    def run(self, x: Tensor) -> tuple[Tensor, "Audit"]:
-        audit, self.running = Audit(x, self.parameters), True
+    def run(self, *maps: Tensor) -> tuple[Tensor, "Audit"]:
+        audit, self.running = Audit(maps, self.parameters), True
         try:
             with undrawn(), audit:
-                out = self.root(x)
+                out = self.root(*maps)
         except MismatchError:
             raise
         except Exception as error:  # the code is anyone's
-            raise MismatchError(f"called with one map, it raises {type(error).__name__}: {error}"[:200]) from error
+            raise MismatchError(f"on a probe it raises {type(error).__name__}: {error}"[:200]) from error
         finally:
             self.running = False
-        if not isinstance(out, Tensor) or (out.shape, out.dtype) != (x.shape, x.dtype):
+        if not isinstance(out, Tensor) or (out.shape, out.dtype) != (maps[0].shape, maps[0].dtype):
             raise MismatchError("it does not return one map like its input")
         return out, audit
 
@@ -162,10 +162,10 @@ def undrawn() -> Iterator[None]:
 class Audit(TorchDispatchMode):
     """Stops, before it runs, any operator that our blocks do not need, or that touches a tensor from elsewhere."""
 
-    def __init__(self, x: Tensor, parameters: dict[Name, Tensor]) -> None:
+    def __init__(self, maps: tuple[Tensor, ...], parameters: dict[Name, Tensor]) -> None:
         super().__init__()
         self.names = {id(parameter): name for name, parameter in parameters.items()}
-        self.own = {id(tensor): tensor for tensor in (x, *parameters.values())}
+        self.own = {id(tensor): tensor for tensor in (*maps, *parameters.values())}
         self.used: dict[Name, None] = {}  # in the order of first use
         self.steps: list[Step] = []
 

@@ -7,11 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ... import ops
-from ...core.halves import Half
 from ...core.layout import as_map, as_pixels, channels_last, is_channels_last
 from ...core.private import ORDINARY
-from ...ops.denoise import denoising_block
 from .probe import recognise
 from .recipe import Recipe
 from .rehearsal import RECIPE, MismatchError
@@ -23,12 +20,13 @@ class Fused(nn.Module):
     unfused: type  # the block's class
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        recipe, x = getattr(self, RECIPE), args[0] if len(args) == 1 and not kwargs else None
-        if recipe is not None and is_map(x) and x.shape[recipe.axis] == recipe.channels:
-            tensors = None if recipe.change(self, self.unfused) else recipe.tensors(self)
-            if tensors is not None:
-                return run(recipe, [part.half(tensors) for part in recipe.parts], x)
-        return super().forward(*args, **kwargs)
+        recipe = getattr(self, RECIPE)
+        maps = None if recipe is None else given_maps(recipe, args, kwargs)
+        usable = maps is not None and not recipe.form.gap(maps[0]) and not recipe.change(self, self.unfused)
+        if maps is None or not usable or (tensors := recipe.tensors(self)) is None:
+            return super().forward(*args, **kwargs)
+        out = recipe.form.fast(tensors, *maps)
+        return as_pixels(out).contiguous() if recipe.axis == 3 else in_layout_of(maps[0], out)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds no verdict, since the block's code may have changed by the time that it is loaded."""
@@ -46,15 +44,15 @@ def is_map(x: Any) -> bool:
     return x is not None and type(x) in ORDINARY and x.dim() == 4 and 0 not in x.shape[1:]
 
 
-def run(recipe: Recipe, halves: list[Half], x: Tensor) -> Tensor:
-    x = as_map(x) if recipe.axis == 3 else x
-    if len(halves) == 2:
-        out = denoising_block(x, *halves)
-    elif halves[0].is_attention:
-        out = ops.layer_norm_mdta(x, *halves[0])
-    else:
-        out = ops.layer_norm_gdfn(x, *halves[0], halves[0].gated)
-    return as_pixels(out).contiguous() if recipe.axis == 3 else in_layout_of(x, out)
+def given_maps(recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
+    """As `[B, C, H, W]`. None if the call has any other argument."""
+    maps = [*args, *[kwargs.get(name) for name in recipe.arguments[len(args) :]]]
+    if len(args) + len(kwargs) != len(recipe.arguments):
+        return None
+    for x in maps:
+        if not is_map(x) or x.shape != maps[0].shape or x.shape[recipe.axis] != recipe.channels:
+            return None
+    return [as_map(x) for x in maps] if recipe.axis == 3 else maps
 
 
 def in_layout_of(x: Tensor, out: Tensor) -> Tensor:
