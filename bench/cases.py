@@ -96,7 +96,7 @@ def half(
 ) -> Case:
     """MDTA's op, or with no `heads` GDFN's, with their options. `norm` names the parameters that the norm has."""
     outputs, inputs = (3 * channels, channels) if heads else (hidden * (1 + options.get("gated", True)), hidden)
-    shapes = {f"norm_{name}": (channels,) for name in norm}
+    shapes: dict[str, tuple[int, ...]] = {f"norm_{name}": (channels,) for name in norm}
     shapes |= {"first": (outputs, channels, 1, 1), "second": (outputs, 1, 3, 3)}
     shapes |= {"temperature": (heads, 1, 1)} if heads else {}
     shapes |= {"last": (channels, inputs, 1, 1)}
@@ -109,10 +109,6 @@ def half(
 
     op = Op(name, {name: torch.empty(shape) for name, shape in shapes.items()}, arguments, **options)
     return OpCase(randomise(op), maps((batch, channels, height, width), "x"))
-
-
-def restormer_block(batch: int, height: int, width: int, channels: int = 48, heads: int = 1, **options: bool) -> Case:
-    return Case(randomise(Block(channels, heads, **options)), maps((batch, channels, height, width), "x"))
 
 
 def restormer(batch: int, height: int, image_width: int, **options: Any) -> Case:

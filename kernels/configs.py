@@ -26,7 +26,7 @@ COMMON: Rules = {
     "cdna": {"matrix_instr_nonkdim": 16},
 }
 SUM = {"programs": 512}
-PLANAR: Rules = {"": {"LANES": 8, "PACKED": 0}, "nvidia": {"PACKED": 1}, "amd": {"LANES": 16}}
+PLANAR: Rules = {"": {"LANES": 8, "PACKED": 0}, "nvidia 16": {"PACKED": 1}, "amd": {"LANES": 16}}
 ROLLING: Rules = {"": {"CELL_W": 8, "STAGES": 2, "programs": 792}, "amd": {"CELL_W": 4}}
 PLANAR_BACKWARD: Rules = {  # without Hopper's dots, each warp has its own rows only if a dot takes two positions
     "": {"STAGES": 2, "RUN": 2, "programs": 528, "apart": (0, 0, 0, 1)},
@@ -149,7 +149,13 @@ RULES: dict[str, list[Rules]] = {
         }
     ],
     "dconv": [  # the route: past these widths, a planar tile does not fit on the chip
-        {"": {"planar": 0}, "nvidia 16": {"planar": (1, 1, 1, 1, 0)}, "cdna 16": {"planar": (1, 1, 0)}}
+        {
+            "": {"planar": 0},
+            "nvidia 16": {"planar": (1, 1, 1, 1, 0)},
+            "nvidia 32": {"planar": (1, 1, 1, 0)},
+            "hopper 32 c96": {"planar": 1},
+            "cdna 16": {"planar": (1, 1, 0)},
+        }
     ],
     "dconv_bwd": [{"": {"planar": 0}, "ampere 16": {"planar": (1, 1, 0)}, "hopper 16": {"planar": (1, 1, 1, 1, 0)}}],
     "gdfn_planar": [
@@ -159,6 +165,7 @@ RULES: dict[str, list[Rules]] = {
             "nvidia": {"CELL_H": (4, 4, 2), "maxnreg": 0},  # given a limit, ptxas loads ahead until it spills
             "hopper": {"COLUMNS": (32, 32, 64)},
             "ampere": {"COLUMNS": 32, "BLOCK_H": (32, 32, 32, 64), "num_warps": (4, 4, 4, 8)},
+            "32": {"CELL_H": 2},
         },
     ],
     "mdta_planar_gram": [
@@ -167,17 +174,24 @@ RULES: dict[str, list[Rules]] = {
         {
             "": {"stores_norm": (0, 0, 0, 1)},
             "hopper": {"CELL_W": (8, 8, 4), "maxnreg": 168},
+            "32": {"CELL_W": 4, "maxnreg": 255},
         },
     ],
     "mdta_planar_apply": [
         PLANAR,
         ROLLING,
         {"": {"num_warps": (1, 2, 4, 8)}, "hopper": {"maxnreg": 168}, "ampere": {"CELL_W": (8, 8, 8, 4)}},
+        {"32": {"CELL_W": 4, "maxnreg": 255}, "32 c96": {"CELL_W": 8}},
     ],
-    "mdta_planar_wide_gram": [PLANAR, ROLLING, {"": {"CELL_W": 4, "stores_norm": (0, 0, 0, 1)}}],
+    "mdta_planar_wide_gram": [
+        PLANAR,
+        ROLLING,
+        {"": {"CELL_W": 4, "stores_norm": (0, 0, 0, 1)}, "c96": {"stores_norm": 0}, "32": {"STAGES": 1}},
+        {"ampere": {"stores_norm": (0, 0, 0, 1)}},
+    ],
     "gdfn_planar_bwd": [PLANAR, PLANAR_BACKWARD],
     "mdta_planar_bwd": [PLANAR, PLANAR_BACKWARD],
-    "mdta_mix": [],
+    "mdta_mix": [{"": {"num_warps": (4, 4, 4, 8)}}],
     "mdta_softmax": [],
     "mdta_gram": [HEAD],
     "mdta_apply": [HEAD, {"16": {"BLOCK_C": 128}, "32": {"BLOCK_C": 64}}],

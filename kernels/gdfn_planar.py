@@ -12,7 +12,7 @@ from torch import Tensor
 from ..reference.functional import GDFNWeights
 from . import planar
 from .common.activations import activate
-from .common.launch import Grads, cdiv, dense, in_parts, kernel, launch, settings
+from .common.launch import Grads, cdiv, dense, in_parts, kernel, launch, precision, settings
 from .common.packed import multiply
 from .common.places import pixels
 from .common.thirds import channel_parts, dot_each, zero_parts
@@ -50,6 +50,7 @@ def gdfn_planar_kernel(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,  # of one dot
     PACKED: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = pointwise.dtype.element_ty
     TILE_H: tl.constexpr = LANES // ACROSS * CELL_H
@@ -72,7 +73,7 @@ def gdfn_planar_kernel(
         filters = load_filters(pointwise, depthwise, hidden, unit < HIDDEN, CHANNELS, TAPS, BLOCK_C, PACKED)
         sums = repeated(filters[1][0], CELL_H * CELL_W)
         for k in tl.static_range(len(inputs)):
-            sums = convolve(sums, inputs[k], filters, k * STEP, CELL_W, LANES, GROUPS == 1)
+            sums = convolve(sums, inputs[k], filters, k * STEP, CELL_W, LANES, PRECISION, GROUPS == 1)
         gated: tl.tuple = ()
         for k in tl.static_range(len(sums)):
             if GROUPS == 1:
@@ -82,7 +83,7 @@ def gdfn_planar_kernel(
                 gated += (tl.reshape(multiply(activate(gate, DTYPE), value), (BLOCK_H, LANES)).to(DTYPE),)
         within = start + tl.arange(0, UNITS)
         matrix = [load_tile(project, within, within < HIDDEN, channel, CHANNELS) for channel in channel_parts(BLOCK_C)]
-        totals = dot_each(tl.trans(abreast(gated)), matrix, totals)
+        totals = dot_each(tl.trans(abreast(gated)), matrix, totals, PRECISION)
     at = pixels(positions(corner, 0, CELL_H * CELL_W, 0, CELL_H, CELL_W, ACROSS, LANES))
     store_sum(totals, (bias, residual, out), at, CHANNELS, PACKED)
 
@@ -97,7 +98,7 @@ def forward(x: Tensor, frame: Frame, weights: GDFNWeights) -> Tensor:
     launch(
         gdfn_planar_kernel, (batch * tiles,), *source, pointwise, depthwise, project, *ending, height, width,
         CHANNELS=channels, GROUPS=pointwise.shape[0] // project.shape[0], HIDDEN=project.shape[0],
-        TAPS=count_taps(depthwise), BLOCK_C=in_parts(channels), **config,
+        TAPS=count_taps(depthwise), BLOCK_C=in_parts(channels), PRECISION=precision(pointwise), **config,
     )  # fmt: skip
     return ending[2]
 

@@ -111,11 +111,12 @@ def mdta_softmax_kernel(
 ) -> None:
     """A program finishes one row of one attention matrix."""
     SIZE: tl.constexpr = (BLOCK_H + 2) * BLOCK_H
+    PARTS: tl.constexpr = min(64, 4096 // BLOCK_H)
     image_head, row, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_H)
     partials += image_head.to(tl.int64) * count * SIZE + lane
-    gram = sum_partials(partials + row * BLOCK_H, lane >= 0, count, SIZE, 64)
-    q_squares = sum_partials(partials + BLOCK_H * BLOCK_H, lane == row, count, SIZE, 64)
-    k_squares = sum_partials(partials + (BLOCK_H + 1) * BLOCK_H, lane >= 0, count, SIZE, 64)
+    gram = sum_partials(partials + row * BLOCK_H, lane >= 0, count, SIZE, PARTS)
+    q_squares = sum_partials(partials + BLOCK_H * BLOCK_H, lane == row, count, SIZE, PARTS)
+    k_squares = sum_partials(partials + (BLOCK_H + 1) * BLOCK_H, lane >= 0, count, SIZE, PARTS)
     inverse_q = 1.0 / tl.maximum(tl.sqrt(tl.sum(q_squares, 0)), EPS)
     inverse_k = 1.0 / tl.maximum(tl.sqrt(k_squares), EPS)
     cosine = gram * inverse_q * inverse_k

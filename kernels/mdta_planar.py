@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.layout import new_map
 from ..reference.functional import MDTAWeights
 from . import planar
-from .common.launch import block, dense, in_parts, kernel, launch, new_sums, settings
+from .common.launch import block, dense, in_parts, kernel, launch, new_sums, precision, settings
 from .common.packed import as_words, from_words, multiply, ones_where
 from .common.places import pixels
 from .common.thirds import channel_parts, dot_each, zero_parts
@@ -49,14 +49,21 @@ def row_below(
 
 
 @triton.jit
-def roll(rows: tl.tuple, below: tl.tuple, filters: tl.tuple, CELL_W: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+def roll(
+    rows: tl.tuple,
+    below: tl.tuple,
+    filters: tl.tuple,
+    CELL_W: tl.constexpr,
+    LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
     """The Dconv of the row above `below`, by position, and the next two `rows` of sums."""
     sums: tl.tuple = ()
     for k in tl.static_range(2 * CELL_W):
         sums += (from_words(rows[k], filters[1][0]),)
     sums += repeated(filters[1][0], CELL_W)
     for k in tl.static_range(2):
-        sums = convolve(sums, below[k], filters, 2 * (CELL_W + 2) + k * CELL_W, CELL_W, LANES)
+        sums = convolve(sums, below[k], filters, 2 * (CELL_W + 2) + k * CELL_W, CELL_W, LANES, PRECISION)
     rows = ()
     for k in tl.static_range(CELL_W, 3 * CELL_W):
         rows += (as_words(sums[k]),)
@@ -100,6 +107,7 @@ def mdta_planar_gram_kernel(
     CELL_W: tl.constexpr,
     LANES: tl.constexpr,
     PACKED: tl.constexpr,
+    PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """With a head's q `STACKED` on its k, one product of that with itself holds `q k^T` and both norms."""
@@ -119,15 +127,15 @@ def mdta_planar_gram_kernel(
     for y in tl.range(top - 2, end, num_stages=STAGES, disable_licm=TIGHT):
         corner = (image, y, left, height, width)
         below = row_below((x, norm_weight, norm_bias), corner, DTYPE, CHANNELS, BLOCK_C, CELL_W, LANES, PACKED)
-        q, rows = roll(rows, below, filters, CELL_W, LANES)
+        q, rows = roll(rows, below, filters, CELL_W, LANES, PRECISION)
         q = counted(q, room, y >= top, DTYPE)
         if STACKED:
-            gram = dot(abreast(q), tl.trans(abreast(q)), gram, "ieee")
+            gram = dot(abreast(q), tl.trans(abreast(q)), gram, PRECISION)
         else:
-            k, k_rows = roll(k_rows, below, k_filters, CELL_W, LANES)
+            k, k_rows = roll(k_rows, below, k_filters, CELL_W, LANES, PRECISION)
             k = counted(k, room, y >= top, DTYPE)
             squares = (add_squares(squares[0], q), add_squares(squares[1], k))
-            gram = dot(abreast(q), tl.trans(abreast(k)), gram, "ieee")
+            gram = dot(abreast(q), tl.trans(abreast(k)), gram, PRECISION)
     partials += ((image * HEADS + head) * count + program % count) * ((BLOCK_H + 2) * BLOCK_H)
     if STACKED:
         cross = (row < BLOCK_H)[:, None] & (row >= BLOCK_H)[None, :]
@@ -147,12 +155,13 @@ def mdta_mix_kernel(
     BLOCK_C: tl.constexpr,
     BLOCK_H: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     HEAD: tl.constexpr = CHANNELS // HEADS
     image_head, channel, lane = tl.program_id(0), tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_H)
     attention = load_tile(summary_of(summary, image_head, BLOCK_H)[0], lane, lane >= 0, lane, BLOCK_H)
     offsets, mask = head_columns(channel, image_head % HEADS, lane, CHANNELS, HEAD)
-    product = dot(tl.trans(attention), tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), None, "ieee")
+    product = dot(tl.trans(attention), tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), None, PRECISION)
     if TRANSPOSED:
         tl.store(mix + (image_head // HEADS).to(tl.int64) * (CHANNELS * CHANNELS) + offsets, tl.trans(product), mask)
     else:
@@ -180,6 +189,7 @@ def mdta_planar_apply_kernel(
     CELL_W: tl.constexpr,
     LANES: tl.constexpr,
     PACKED: tl.constexpr,
+    PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = pointwise.dtype.element_ty
@@ -193,13 +203,13 @@ def mdta_planar_apply_kernel(
     for y in tl.range(top - 2, end, num_stages=STAGES):
         corner = (image, y, left, height, width)
         below = row_below((x, norm_weight, norm_bias), corner, DTYPE, CHANNELS, BLOCK_C, CELL_W, LANES, PACKED)
-        v, rows = roll(rows, below, filters, CELL_W, LANES)
+        v, rows = roll(rows, below, filters, CELL_W, LANES, PRECISION)
         origin, offsets, inside = pixels(positions(corner, 0, CELL_W, 0, 1, CELL_W, LANES, LANES))
         at, result = (origin, offsets, inside & (y >= top)), tl.trans(abreast(v).to(DTYPE))
         if mix is None:
             store_pixels(result, out, at, row, CHANNELS, 2 * CHANNELS)
         else:
-            totals = dot_each(result, matrix, zero_parts(CELL_W * LANES, BLOCK_C))
+            totals = dot_each(result, matrix, zero_parts(CELL_W * LANES, BLOCK_C), PRECISION)
             store_sum(totals, (bias, residual, out), at, CHANNELS, PACKED)
 
 
@@ -209,7 +219,8 @@ def mixing(summary: Tensor, project: Tensor, transposed: bool = False) -> Tensor
     mix = project.new_empty(batch, channels, channels)
     launch(
         mdta_mix_kernel, (batch * heads,), summary, project, mix, CHANNELS=channels, HEADS=heads,
-        BLOCK_C=block(channels), BLOCK_H=block_h, TRANSPOSED=transposed, **settings("mdta_mix", mix),
+        BLOCK_C=block(channels), BLOCK_H=block_h, TRANSPOSED=transposed, PRECISION=precision(mix),
+        **settings("mdta_mix", mix, block_h),
     )  # fmt: skip
     return mix
 
@@ -222,7 +233,7 @@ def apply(source: Sequence[Any], pointwise: Tensor, depthwise: Tensor, part: int
     launch(
         mdta_planar_apply_kernel, (batch * count,), *source, pointwise[part * channels :], depthwise[part * channels :],
         *operands, *extent, CHANNELS=channels, TAPS=count_taps(depthwise), BLOCK_C=in_parts(channels),
-        ROWS=block(channels), **config,
+        ROWS=block(channels), PRECISION=precision(pointwise), **config,
     )  # fmt: skip
 
 
@@ -248,7 +259,7 @@ def forward(x: Tensor, frame: Frame, weights: MDTAWeights) -> tuple[Tensor, Tens
     launch(
         mdta_planar_gram_kernel, (batch * count * heads,), *source, pointwise, depthwise, partials, count, *extent,
         CHANNELS=channels, HEADS=heads, TAPS=count_taps(depthwise), BLOCK_C=in_parts(channels), BLOCK_H=block_h,
-        STACKED=stacked, **config,
+        STACKED=stacked, PRECISION=precision(pointwise), **config,
     )  # fmt: skip
     summary, ending = summarise(partials, weights), frame.ending(x, pointwise)
     apply(source, pointwise, depthwise, 2, mixing(summary, project), *ending)

@@ -105,7 +105,8 @@ def backward(
     d_project = new_sums(x, batch, channels**2) if needs[6] else None
     launch(
         mdta_mix_bwd_kernel, (batch * heads,), d_mix, project, summary, d_project, d_attention, CHANNELS=channels,
-        HEADS=heads, BLOCK_C=block(channels), BLOCK_H=block_h, PRECISION=qkv.precision, **settings("mdta_mix", project),
+        HEADS=heads, BLOCK_C=block(channels), BLOCK_H=block_h, PRECISION=qkv.precision,
+        **settings("mdta_mix", project, block_h),
     )  # fmt: skip
     if not any(needs[:6]):
         return *(None,) * 6, d_project

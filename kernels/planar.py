@@ -11,12 +11,13 @@ channels, and so the 1 x 1 convolution's weights, are in parts (thirds.py). An *
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .common.activations import activate
-from .common.launch import cdiv, dense, settings, splits
+from .common.launch import cdiv, dense, precision, settings, splits
 from .common.packed import add, as_words, from_words, multiply, multiply_add, narrow, ones_where, working
 from .common.places import pixels
 from .common.thirds import channel_parts, dot_parts, load_parts, standardise
@@ -103,14 +104,10 @@ def load_filters(
 
 
 @triton.jit
-def multiplied(weights: tl.tuple, normed: tl.tuple, taps: tl.tuple) -> tl.tensor:
+def multiplied(weights: tl.tuple, normed: tl.tuple, taps: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
     """The 1 x 1 convolution of what `load_normed` gives, in the dtype of `taps`, and with the bias if they have it."""
-    if len(taps) > BIAS:
-        return narrow(
-            dot_parts(weights, normed[0], tl.where(normed[1][None, :], widen(taps[FIRST_BIAS]), 0.0)), taps[0]
-        )
-    else:
-        return narrow(dot_parts(weights, normed[0], None), taps[0])
+    bias = tl.where(normed[1][None, :], widen(taps[FIRST_BIAS]), 0.0) if len(taps) > BIAS else None
+    return narrow(dot_parts(weights, normed[0], bias, PRECISION), taps[0])
 
 
 @triton.jit
@@ -155,6 +152,7 @@ def convolve(
     FIRST: tl.constexpr,
     CELL_W: tl.constexpr,
     LANES: tl.constexpr,
+    PRECISION: tl.constexpr,
     GELU: tl.constexpr = False,
 ) -> tl.tuple:
     """Adds the share of `normed`, the positions from `FIRST` on, to `sums`: one `[hidden, LANES]` for each position.
@@ -162,7 +160,7 @@ def convolve(
     They are in the dtype of the taps. A sum's first tap replaces it.
     """
     weights, taps = filters
-    whole = multiplied(weights, normed, taps)
+    whole = multiplied(weights, normed, taps, PRECISION)
     hidden = by_columns(activate(whole, weights[0].dtype) if GELU else whole, LANES)
     for k in tl.static_range(len(hidden)):
         updated: tl.tuple = ()
@@ -194,6 +192,9 @@ def store_sum(totals: tl.tuple, ending: tl.tuple, at: tl.tuple, CHANNELS: tl.con
 
 
 def covers(x: Tensor, pointwise: Tensor, backward: bool = False) -> bool:
+    """Its dots need the tensor cores."""
+    if pointwise.dtype == torch.float32 and precision(pointwise) != "tf32":
+        return False
     return bool(settings("dconv_bwd" if backward else "dconv", pointwise, x.shape[1])["planar"])
 
 

@@ -114,9 +114,9 @@ def pointwise_row(
         at = cell_row(corner, down, first, 2 if CELL_W + HALO - first == 2 else RUN, wanted, LANES)
         columns = load_columns(x, at, matrix, CHANNELS)
         if factor is None:
-            row += by_columns(multiplied(matrix, columns, taps), LANES)
+            row += by_columns(multiplied(matrix, columns, taps, "ieee"), LANES)
         else:
-            row += by_columns(narrow(dot_parts(matrix, columns[0], None) * factor, taps[0]), LANES)
+            row += by_columns(narrow(dot_parts(matrix, columns[0], None, "ieee") * factor, taps[0]), LANES)
     return row[: CELL_W + 2 * HALO]
 
 
@@ -273,7 +273,7 @@ def dconv_planar_bwd_kernel(
                 result, d_result = through_gelu(result, d_result, DTYPE)
             if operands[2] is not None:
                 d_own = load_parts(operands[0], cell_row(corner, -1, 0, CELL_W, own, LANES), CHANNELS, BLOCK_C)
-                d_matrix = dot_each(abreast(result[1 : CELL_W + 1]), [x.to(DTYPE) for x in d_own], d_matrix)
+                d_matrix = dot_each(abreast(result[1 : CELL_W + 1]), [x.to(DTYPE) for x in d_own], d_matrix, "ieee")
                 d_matrix = [awaited(total) for total in d_matrix]
 
         # Upside down and backwards, the taps are those of the transposed convolution.
@@ -294,7 +294,8 @@ def dconv_planar_bwd_kernel(
             )
             tl.store(pointers, tl.trans(d_row), mask=at[2][:, None] & exists[None, :])
         if d_pointwise is not None:
-            d_weights = [awaited(x) for x in dot_each(d_row, load_parts(normed, at, CHANNELS, BLOCK_C), d_weights)]
+            d_weights = dot_each(d_row, load_parts(normed, at, CHANNELS, BLOCK_C), d_weights, "ieee")
+            d_weights = [awaited(total) for total in d_weights]
         if d_depthwise is not None:
             for tap in tl.static_range(9):
                 share = products(None, d_result[1 : CELL_W + 1], hidden[tap // 3][1 + tap % 3 : CELL_W + 1 + tap % 3])

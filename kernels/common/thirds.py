@@ -24,20 +24,20 @@ def load_parts(base: tl.tensor, pixels: tl.tuple, CHANNELS: tl.constexpr, BLOCK_
 
 
 @triton.jit
-def dot_parts(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
+def dot_parts(a: tl.tuple, b: tl.tuple, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`total`, which may be None, plus `a @ b`, whose inner axis is in parts."""
-    result = dot(a[0], b[0], total, "ieee")
+    result = dot(a[0], b[0], total, PRECISION)
     for k in tl.static_range(1, len(a)):
-        result = dot(a[k], b[k], result, "ieee")
+        result = dot(a[k], b[k], result, PRECISION)
     return result
 
 
 @triton.jit
-def dot_each(a: tl.tensor, b: tl.tuple, totals: tl.tuple) -> tl.tuple:
+def dot_each(a: tl.tensor, b: tl.tuple, totals: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
     """`totals + a @ b`, whose columns are in parts."""
     results: tl.tuple = ()
     for k in tl.static_range(len(b)):
-        results += (dot(a, b[k], totals[k], "ieee"),)
+        results += (dot(a, b[k], totals[k], PRECISION),)
     return results
 
 

@@ -12,7 +12,7 @@ from ..core.private import children
 from . import blocks, embedding, plain
 from .foreign import probe
 from .foreign.recipe import Recipe
-from .foreign.rehearsal import RECIPE, MismatchError, layers
+from .foreign.rehearsal import RECIPE, MismatchError, class_of, layers
 from .foreign.twin import Fused, Run, fused_class
 from .pixie import FAST_PARTS, PixIE
 
@@ -61,7 +61,7 @@ def shallow_copy(module: nn.Module, kind: type) -> nn.Module:
 
 def sped_up(module: nn.Module, verdicts: "Verdicts | None") -> nn.Module:
     """`module` itself, if nothing in it gains. With no `verdicts`, only the reference's blocks are looked for."""
-    kind = FAST.get(type(module), module.unfused if isinstance(module, Fused) else type(module))
+    kind = FAST.get(type(module), class_of(module))
     if isinstance(module, OWN_BLOCKS):
         verdicts = None
     if verdicts is not None and isinstance(recipe := verdicts.on(module), Recipe):
@@ -87,20 +87,23 @@ class Verdicts:
 
     def on(self, module: nn.Module) -> Recipe | str | None:
         """Its recipe or why it has none; or None if it is nothing like a block."""
-        if isinstance(module, nn.ModuleList | nn.ModuleDict) or plain.convolution_of(module):
+        if (
+            isinstance(module, nn.ModuleList | nn.ModuleDict)
+            or plain.convolution_of(module)
+            or "forward" in vars(module)
+        ):
             return None
         depths = [len(path) for path, x in layers(module) if (c := plain.convolution_of(x)) and probe.is_depthwise(c)]
         if not depths or (isinstance(module, nn.Sequential) and min(depths) > 1):
             return None
         if probe.input_channels(module) is None:
             return None if isinstance(module, nn.Sequential) else probe.OTHER_LAYERS
-        kind = module.unfused if isinstance(module, Fused) else type(module)
-        signature = probe.signature(module, kind)
+        signature = probe.signature(module)
         for known, verdict in self.known:
             if known == signature:
                 return verdict
         try:
-            verdict = probe.recognise(module, kind)
+            verdict = probe.recognise(module)
         except MismatchError as error:
             verdict = str(error)
         self.known.append((signature, verdict))
@@ -132,7 +135,7 @@ def findings(
     if "forward" in vars(module):
         bypass = "it, or a module around it, has had its `forward` replaced, which may call the original"
     if isinstance(module, Fused) and (recipe := getattr(module, RECIPE)) is not None:
-        reason = bypass or recipe.form.gap(next(module.parameters())) or recipe.change(module, module.unfused)
+        reason = bypass or recipe.form.gap(next(module.parameters())) or recipe.change(module)
         yield name, reason or (None if recipe.holds(module) else CHANGED)
     elif type(module) in FAST_PARTS.values():
         if plan := plan_of(module):

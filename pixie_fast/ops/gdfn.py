@@ -1,7 +1,5 @@
 """The second half of Restormer's transformer block, with its LayerNorm and its residual."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .. import portable
@@ -10,8 +8,8 @@ from ..core.layout import channels_last
 from ..reference import functional
 from ..reference.functional import Biases, GDFNWeights
 from .checks import check_like, check_map, check_tensor
-from .halves import MAX_CHANNELS, all_finished, check_frame, for_kernels, in_compiled_tiles, new_result
-from .registration import Grads, call, custom_op, gradients, new_grads, save_all
+from .halves import MAX_CHANNELS, all_finished, check_frame, derivative_by, for_kernels, in_compiled_tiles, new_result
+from .registration import call, custom_op, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
 
 
@@ -57,19 +55,18 @@ def forward(
 
 
 @custom_op("layer_norm_gdfn_backward")
-def backward(grad: Tensor, x: Tensor, weights: list[Tensor | None], residual: bool, needs: list[bool]) -> list[Tensor]:
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, project_in: Tensor, dwconv: Tensor,
+    project_out: Tensor, last_bias: Tensor | None, residual: bool, needs: list[bool],
+) -> list[Tensor]:  # fmt: skip
     from ..kernels import gdfn, gdfn_planar, planar
 
-    frame, layers = gdfn.Frame(weights[0], weights[1], None, residual), GDFNWeights._make(weights[2:5])
-    run = gdfn_planar.backward if planar.covers(x, layers.project_in_weight, backward=True) else gdfn.gdfn_backward
-    return all_finished(run(channels_last(grad), channels_last(x), frame, layers, needs), grad, weights, needs)
-
-
-def derivative(ctx: Any, grad: Tensor) -> Grads:
-    x, *weights = ctx.saved_tensors
-    return *gradients(backward, ctx.needs_input_grad[:-1], grad, x, weights, ctx.option), None
+    frame, layers = gdfn.Frame(weight, bias, last_bias, residual), GDFNWeights(project_in, dwconv, project_out)
+    run = gdfn_planar.backward if planar.covers(x, project_in, backward=True) else gdfn.gdfn_backward
+    grads = run(channels_last(grad), channels_last(x), frame, layers, needs)
+    return all_finished(grads, grad, [weight, bias, *layers, last_bias], needs)
 
 
 forward.register_fake(new_result)
-backward.register_fake(lambda grad, x, weights, residual, needs: new_grads([x], weights, needs))
-forward.register_autograd(derivative, setup_context=save_all)
+backward.register_fake(lambda grad, x, *rest: new_grads([x], rest[:-2], rest[-1]))
+forward.register_autograd(derivative_by(backward), setup_context=save_all)

@@ -1,6 +1,6 @@
 """What the ops of a denoising block's two halves share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from ..core.halves import Half
 from ..core.layout import new_map
 from ..core.precision import autocast, autocast_matrices, residual_stream
 from .checks import check_like
-from .registration import Grads, finished
+from .registration import Grads, finished, gradients
 from .tiled import tiled
 
 MAX_CHANNELS = 1024
@@ -43,6 +43,13 @@ def new_result(x: Tensor, weight: Any, bias: Any, pointwise: Tensor, *rest: Any)
 def all_finished(grads: Grads, grad: Tensor, weights: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
     """`finished`, with the gradient of the last bias."""
     return finished((*grads, grad.sum((0, 2, 3), dtype=torch.float32)[None] if needs[-1] else None), weights)
+
+
+def derivative_by(backward: Any) -> Callable[..., Grads]:
+    def derivative(ctx: Any, grad: Tensor, *_: None) -> Grads:
+        return *gradients(backward, ctx.needs_input_grad[:-1], grad, *ctx.saved_tensors, ctx.option), None
+
+    return derivative
 
 
 def in_compiled_tiles(name: str, x: Tensor, half: Half) -> Tensor:

@@ -10,8 +10,8 @@ from ..core.layout import channels_last
 from ..reference import functional
 from ..reference.functional import Biases, MDTAWeights
 from .checks import check_map, check_mdta
-from .halves import MAX_CHANNELS, all_finished, check_frame, for_kernels, in_compiled_tiles, new_result
-from .registration import Grads, call, custom_op, gradients, new_grads, save_all
+from .halves import MAX_CHANNELS, all_finished, check_frame, derivative_by, for_kernels, in_compiled_tiles, new_result
+from .registration import call, custom_op, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
 
 MAX_HEAD = 256
@@ -62,20 +62,17 @@ def fake(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 @custom_op("layer_norm_mdta_backward")
 def backward(
-    grad: Tensor, x: Tensor, weights: list[Tensor | None], summary: Tensor, residual: bool, needs: list[bool]
-) -> list[Tensor]:
+    grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, qkv: Tensor, dwconv: Tensor,
+    temperature: Tensor, project: Tensor, last_bias: Tensor | None, summary: Tensor, residual: bool, needs: list[bool],
+) -> list[Tensor]:  # fmt: skip
     from ..kernels import mdta_planar_backward, planar
     from ..kernels.mdta_backward import Frame, mdta_backward
 
-    frame, layers = Frame(weights[0], weights[1], None, residual), MDTAWeights._make(weights[2:6])
-    run = mdta_planar_backward.backward if planar.covers(x, layers.qkv_weight, backward=True) else mdta_backward
-    return all_finished(run(channels_last(grad), channels_last(x), frame, layers, summary, needs), grad, weights, needs)
+    frame, layers = Frame(weight, bias, last_bias, residual), MDTAWeights(qkv, dwconv, temperature, project)
+    run = mdta_planar_backward.backward if planar.covers(x, qkv, backward=True) else mdta_backward
+    grads = run(channels_last(grad), channels_last(x), frame, layers, summary, needs)
+    return all_finished(grads, grad, [weight, bias, *layers, last_bias], needs)
 
 
-def derivative(ctx: Any, grad: Tensor, _: None) -> Grads:
-    x, *weights, summary = ctx.saved_tensors
-    return *gradients(backward, ctx.needs_input_grad[:-1], grad, x, weights, summary, ctx.option), None
-
-
-backward.register_fake(lambda grad, x, weights, summary, residual, needs: new_grads([x], weights, needs))
-forward.register_autograd(derivative, setup_context=save_all)
+backward.register_fake(lambda grad, x, *rest: new_grads([x], rest[:-3], rest[-1]))
+forward.register_autograd(derivative_by(backward), setup_context=save_all)

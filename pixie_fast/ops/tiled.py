@@ -28,32 +28,34 @@ STEPS: dict[str, Callable[..., Tensor]] = {
 
 
 def tiled(step: str, maps: list[Tensor], weights: list[Any], scale: int = 1) -> Tensor:
-    """Compiled code runs without autocast, so its state goes along."""
-    return forward(maps, weights, step, scale, autocast_dtype(maps[0]))
+    """Compiled code runs without autocast, so its state goes along. Autograd looks into no list that holds a None."""
+    return forward(maps, present(weights), [x is not None for x in weights], step, scale, autocast_dtype(maps[0]))
 
 
 @custom_op("tiled")
 def forward(
-    maps: list[Tensor], weights: list[Tensor | None], step: str, scale: int, autocast: torch.dtype | None
+    maps: list[Tensor], weights: list[Tensor], given: list[bool], step: str, scale: int, autocast: torch.dtype | None
 ) -> Tensor:
+    found = iter(weights)
     with torch.autocast("cpu", autocast, enabled=autocast is not None, cache_enabled=False):
-        return channels_last(STEPS[step](*maps, weights, scale)).to(maps[0].dtype)
+        return channels_last(STEPS[step](*maps, [next(found) if x else None for x in given], scale)).to(maps[0].dtype)
 
 
 @custom_op("tiled_backward")
 def backward(
     grad: Tensor,
-    inputs: list[Tensor | None],
+    inputs: list[Tensor],
     maps: int,
+    given: list[bool],
     step: str,
     scale: int,
     autocast: torch.dtype | None,
     needs: list[bool],
 ) -> list[Tensor]:
     with torch.inference_mode(False):  # unlike `enable_grad`, this brings autograd back inside an op
-        inputs = [x if x is None else x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
-        out = forward.function(inputs[:maps], inputs[maps:], step, scale, autocast)
-        found = torch.autograd.grad(out, [x for x in present(inputs) if x.requires_grad], grad)
+        inputs = [x.detach().requires_grad_(need) for x, need in zip(inputs, needs, strict=True)]
+        out = forward.function(inputs[:maps], inputs[maps:], given, step, scale, autocast)
+        found = torch.autograd.grad(out, [x for x in inputs if x.requires_grad], grad)
     return [new.copy_(x) for new, x in zip(new_grads(inputs[:maps], inputs[maps:], needs), found, strict=True)]
 
 
@@ -65,9 +67,9 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def derivative(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     maps, weights, *_ = ctx.needs_input_grad
     grads = list(gradients(backward, [*maps, *weights], grad, list(ctx.saved_tensors), len(maps), *ctx.options))
-    return grads[: len(maps)], grads[len(maps) :], None, None, None
+    return grads[: len(maps)], grads[len(maps) :], None, None, None, None
 
 
-forward.register_fake(lambda maps, weights, step, scale, autocast: new_field(maps[0], scale))
+forward.register_fake(lambda maps, weights, given, step, scale, autocast: new_field(maps[0], scale))
 backward.register_fake(lambda grad, inputs, maps, *rest: new_grads(inputs[:maps], inputs[maps:], rest[-1]))
 forward.register_autograd(derivative, setup_context=save)

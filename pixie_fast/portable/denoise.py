@@ -75,7 +75,11 @@ def whole_mdta(x: Tensor, half: Half) -> Tensor:
     tensors, bias = dconv_tensors(half), projection(half)[1]
     with without_autocast(x):
         qk, v = dconvs(whole(x), x, tensors)[0].tensor_split([2 * x.shape[1]], dim=1)
-        return mixed(v, mixing(statistics(qk, half.weights.temperature.shape[0]), *half.weights[2:], v.dtype), bias)
+        return mixed(
+            v,
+            mixing(statistics(qk, half.weights.temperature.shape[0]), half.weights[2], half.weights[3], v.dtype),
+            bias,
+        )
 
 
 def mdta(x: Tensor, weights: MDTAWeights) -> Tensor:
@@ -110,7 +114,7 @@ def first_sweep(x: Tensor, tiles: list[Tile], half: Half) -> tuple[Tensor, list[
 
     qk, v = (dconv_tensors(half, part) for part in (slice(2 * x.shape[1]), slice(2 * x.shape[1], None)))
     sums = sweep(step, tiles, [(x, Cut(1, 1))], qk, Cut())
-    return mixing(sums, *half.weights[2:], v[2].dtype), [*v, projection(half)[1]]
+    return mixing(sums, half.weights[2], half.weights[3], v[2].dtype), [*v, projection(half)[1]]
 
 
 def layer_norm_mdta(x: Tensor, half: Half) -> Tensor:

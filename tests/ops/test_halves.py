@@ -81,14 +81,23 @@ def test_16_bits(name, mode, launches):
     assert "dconv_planar_bwd_kernel" in launches
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["fp32", "bf16"])
-@pytest.mark.parametrize(("channels", "heads"), [(96, 1), (96, 2), (160, 4), (320, 4), (384, 8), (704, 4)])
+PUBLISHED = [(48, 1), (96, 1), (96, 2), (160, 4), (192, 4), (320, 4), (384, 8), (704, 4)]
+IN_CI = [(96, 1, "bf16"), (96, 2, "tf32"), (384, 8, "bf16"), (704, 4, "fp32")]
+
+
+@pytest.mark.parametrize(
+    ("channels", "heads", "mode"),
+    [
+        pytest.param(*x, mode, marks=pytest.mark.slow if (*x, mode) in IN_CI else pytest.mark.exhaustive)
+        for x in PUBLISHED
+        for mode in ("fp32", "tf32", "bf16")
+    ],
+)
 def test_published_widths(channels, heads, mode, launches):
     """Restormer's and PromptIR's. The hidden width is cut, past 96 channels, for the interpreter's sake."""
     for name, options in (("mdta", {"heads": heads}), ("gdfn", {"hidden": 255 if channels == 96 else 45})):
         check(half(name, 1, 3, 7, channels, biases=False, **options), MODES[mode])
-    assert ("dconv_planar_bwd_kernel" in launches) == (channels == 96 and mode == "bf16")
+    assert ("dconv_planar_bwd_kernel" in launches) == (channels <= 96 and mode == "bf16")
 
 
 @pytest.mark.parametrize("channels", [12, 136])

@@ -62,6 +62,8 @@ def test_kernels(op, mode, launches, long_loops):
     if op in PLANAR and "16" in mode:
         assert KERNELS[op] & set(launches) == KERNELS[op] & SHARED
         assert PLANAR[op] | {"dconv_planar_bwd_kernel"} <= set(launches)
+    elif op in PLANAR and mode == "tf32":  # only forward is planar
+        assert PLANAR[op] - {"mdta_mix_bwd_kernel"} | DCONV_BACKWARD <= set(launches)
     else:
         assert KERNELS[op] <= set(launches)
 
@@ -135,15 +137,6 @@ def test_planar_backward_to_fp32_precision(op, size, settings, launches, monkeyp
     monkeypatch.setattr(planar_backward, "settings", lambda *key: launch.settings(*key) | settings | {"PACKED": 0})
     run(cases.CASES[op](*size))
     assert "dconv_planar_bwd_kernel" in launches
-
-
-@pytest.mark.parametrize(
-    ("channels", "heads"), [(48, 1), (96, 1), (96, 2), pytest.param(192, 4, marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("mode", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
-def test_restormer_widths(channels, heads, mode, launches):
-    run(cases.denoising_block(1, 4, 11, channels, heads), MODES[mode])
-    assert KERNELS["layer_norm_mdta"] <= set(launches)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,18 @@ from ...core.private import children
 from .. import plain
 from .forms import Form, Slots, forms
 from .recipe import Recipe
-from .rehearsal import Audit, MismatchError, Name, Path, StandIn, is_constant, layers, own_attributes, value_of
+from .rehearsal import (
+    Audit,
+    MismatchError,
+    Name,
+    Path,
+    StandIn,
+    class_of,
+    is_constant,
+    layers,
+    own_attributes,
+    value_of,
+)
 
 TOLERANCE = 1e-11  # in float64, where another epsilon in a norm makes 1e-6
 SAMPLES = [((2, 5, 7), 1.0), ((1, 4, 6), 1e-3)]  # batch, height and width; and the size of the values
@@ -43,16 +54,16 @@ def input_channels(block: nn.Module) -> int | None:
 
 
 @torch.inference_mode(False)
-def recognise(block: nn.Module, kind: Any) -> Recipe:
-    """The recipe for a block of class `kind`, or a `MismatchError`. One with dropout is fused only for evaluation."""
+def recognise(block: nn.Module) -> Recipe:
+    """The recipe for a block, or a `MismatchError`. One with dropout is fused only for evaluation."""
     if (channels := input_channels(block)) is None:
         raise MismatchError(OTHER_LAYERS)
     with torch.device("cpu"), torch.enable_grad():
-        recipe = in_mode(block, kind, channels, training=False)
+        recipe = in_mode(block, channels, training=False)
         if not any(name == "training" for _, name in recipe.attributes):
             return recipe
         try:
-            other = in_mode(block, kind, channels, training=True)
+            other = in_mode(block, channels, training=True)
         except MismatchError:
             return recipe
     if other._replace(attributes={}) != recipe._replace(attributes={}):
@@ -61,14 +72,14 @@ def recognise(block: nn.Module, kind: Any) -> Recipe:
     return recipe._replace(attributes={key: value for key, value in attributes.items() if key[1] != "training"})
 
 
-def in_mode(block: nn.Module, kind: Any, channels: int, training: bool) -> Recipe:
+def in_mode(block: nn.Module, channels: int, training: bool) -> Recipe:
     generator = torch.Generator().manual_seed(0)
 
     def noise(shape: Sequence[int]) -> Tensor:
         return (torch.rand(shape, generator=generator, dtype=torch.float32) * 2 - 0.9).double()
 
-    stand_in = StandIn(block, kind, training, lambda shape: noise(shape) * math.prod(shape[1:]) ** -0.5)
-    arguments = required_arguments(kind)
+    stand_in = StandIn(block, training, lambda shape: noise(shape) * math.prod(shape[1:]) ** -0.5)
+    arguments = required_arguments(block)
     axis, audit = input_axis(stand_in, [noise(shape_of(SAMPLES[0][0], channels, 1)) for _ in arguments])
     paths = sorted(stand_in.layers, key=len)
     used = {path: tuple(name for owner, name in audit.used if owner == path) for path in paths}
@@ -89,7 +100,7 @@ def in_mode(block: nn.Module, kind: Any, channels: int, training: bool) -> Recip
         if not difference(*grads) <= 1000 * TOLERANCE:
             raise MismatchError("its result is the same, but its gradients are not")
 
-    attributes = stand_in.attributes() | same_at_any_size(block, kind, training, channels, axis, audit)
+    attributes = stand_in.attributes() | same_at_any_size(block, training, channels, axis, audit)
     originals = dict(layers(block))
     for (path, name), value in attributes.items():
         if name != "training" and value_of(originals[path], name) != value:
@@ -97,7 +108,16 @@ def in_mode(block: nn.Module, kind: Any, channels: int, training: bool) -> Recip
     plan = {path: expected(stand_in.layers[path], used[path]) for path in paths[1:]}
     lengths = {path: -1 if path and plan[path].size else len(children(originals[path])) for path in paths}
     return Recipe(
-        form, arguments, channels, axis, kind.forward, used[()], plan, [x.shape for x in tensors], attributes, lengths
+        form,
+        arguments,
+        channels,
+        axis,
+        class_of(block).forward,
+        used[()],
+        plan,
+        [x.shape for x in tensors],
+        attributes,
+        lengths,
     )
 
 
@@ -105,8 +125,8 @@ def shape_of(size: tuple[int, ...], channels: int, axis: int) -> tuple[int, ...]
     return (*size[:axis], channels, *size[axis:])
 
 
-def required_arguments(kind: Any) -> tuple[str, ...]:
-    _, *given = inspect.signature(kind.forward).parameters.values()
+def required_arguments(block: nn.Module) -> tuple[str, ...]:
+    _, *given = inspect.signature(class_of(block).forward).parameters.values()
     return tuple(x.name for x in given if x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD) or ("",)
 
 
@@ -167,15 +187,14 @@ def difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     return float(torch.stack(errors).nan_to_num(math.inf).max())
 
 
-def same_at_any_size(
-    block: nn.Module, kind: Any, training: bool, channels: int, axis: int, audit: Audit
-) -> dict[Name, Any]:
+def same_at_any_size(block: nn.Module, training: bool, channels: int, axis: int, audit: Audit) -> dict[Name, Any]:
     """Each step is the same, and grows with the pixels, with the batch or not at all. Gives the attributes read."""
-    small, attributes = SAMPLES[0][0], {}
+    small = SAMPLES[0][0]
+    attributes: dict[Name, Any] = {}
     for size, dtype in EXTREMES:
-        stand_in = StandIn(block, kind, training, lambda shape: torch.empty(shape, dtype=dtype, device="meta"))  # noqa: B023
+        stand_in = StandIn(block, training, lambda shape: torch.empty(shape, dtype=dtype, device="meta"))  # noqa: B023
         with torch.no_grad():
-            steps = stand_in.run(*(stand_in.new(shape_of(size, channels, axis)) for _ in required_arguments(kind)))[
+            steps = stand_in.run(*(stand_in.new(shape_of(size, channels, axis)) for _ in required_arguments(block)))[
                 1
             ].steps
         growths = [(math.prod(size[:axes]), math.prod(small[:axes])) for axes in (0, 1, 3)]
@@ -194,7 +213,7 @@ def expected(layer: nn.Module, tensors: tuple[str, ...]) -> plain.Layer:
     return plain.layer(type_of(layer), tensors=tensors)[()]
 
 
-def signature(block: nn.Module, kind: Any) -> list[Any]:
+def signature(block: nn.Module) -> list[Any]:
     """Blocks with equal signatures have one verdict."""
     found: list[tuple[Path, Any]] = []
     for path, layer in layers(block):
@@ -203,5 +222,5 @@ def signature(block: nn.Module, kind: Any) -> list[Any]:
         else:
             state = {name: x if is_constant(x) else id(x) for name, x in own_attributes(layer).items()}
             shapes = [(name, x.shape) for name, x in layer.named_parameters(recurse=False)]
-            found.append((path, (type(layer) if path else kind, repr(state), shapes)))
+            found.append((path, (class_of(layer), repr(state), shapes)))
     return found

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...core.private import children
 from .. import plain
 from .forms import Form
-from .rehearsal import Name, Path, dotted, value_of
+from .rehearsal import Name, Path, class_of, dotted, value_of
 
 
 class Recipe(NamedTuple):
@@ -23,13 +23,13 @@ class Recipe(NamedTuple):
     attributes: dict[Name, Any]  # all else that it reads
     lengths: dict[Path, int]  # how many children each layer has
 
-    def change(self, block: nn.Module, kind: Any) -> str | None:
+    def change(self, block: nn.Module) -> str | None:
         """What is no longer as it was, apart from what `plan` covers."""
-        if kind.forward is not self.forward:
+        if class_of(block).forward is not self.forward:
             return "its class has another `forward`"
-        found = {(): block}
+        found: dict[Path, Any] = {}
         for path, length in self.lengths.items():
-            layer = found[path] = children(found[path[:-1]]).get(path[-1]) if path else block  # type: ignore[assignment]
+            layer = found[path] = children(found[path[:-1]]).get(path[-1]) if path else block
             if layer is None or (length >= 0 and len(children(layer)) != length):
                 return "a layer has been added or removed"
         for (path, name), value in self.attributes.items():

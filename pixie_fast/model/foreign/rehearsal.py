@@ -3,7 +3,7 @@
 import copy
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ Path = tuple[str, ...]
 Name = tuple[Path, str]  # a layer, and one of its attributes
 
 MISSING = "(no such attribute)"
-RECIPE = "_fused_recipe"  # the attribute that holds a twin's
+RECIPE, UNFUSED = "_fused_recipe", "_unfused_class"  # attributes of a fused block
 MODULE_NAMES = {*dir(nn.Module), *vars(nn.Module())} - {"forward", "training"}
 COPIES = {"clone", "_unsafe_view", "split", "split_with_sizes", "unbind"}
 # These are analytic, so a formula in them that matches ours on random numbers matches it everywhere.
@@ -39,6 +39,11 @@ class Step(NamedTuple):
     operator: str
     numbers: tuple[float, ...]
     elements: int  # of its result
+
+
+def class_of(module: nn.Module) -> Any:
+    """The class that its author gave it."""
+    return getattr(type(module), UNFUSED, type(module))
 
 
 def layers(root: nn.Module, path: Path = ()) -> Iterator[tuple[Path, nn.Module]]:
@@ -68,21 +73,29 @@ def is_constant(value: Any) -> bool:
 
 
 class StandIn:
-    """A copy of a block of class `kind`, without its hooks and adapters. `new` makes each parameter from its shape."""
+    """A copy of a block without its hooks and adapters. `new` makes each parameter from its shape."""
 
-    def __init__(self, block: nn.Module, kind: type, training: bool, new: Callable[[torch.Size], Tensor]) -> None:
+    def __init__(self, block: nn.Module, training: bool, new: Callable[[Sequence[int]], Tensor]) -> None:
         self.training, self.new, self.running = training, new, False
         self.read: set[Name] = set()
         self.parameters: dict[Name, Tensor] = {}
         self.layers: dict[Path, Any] = {}
-        self.root = self.copied(block, kind, ())
+        with anyones_code():
+            self.root = self.copied(block, ())
 
-    def copied(self, module: Any, kind: type, path: Path) -> nn.Module:
+    def copied(self, module: Any, path: Path) -> nn.Module:
         if conv := convolution_of(module):
-            geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.bias is not None
+            geometry: Any = (
+                conv.kernel_size,
+                conv.stride,
+                conv.padding,
+                conv.dilation,
+                conv.groups,
+                conv.bias is not None,
+            )
             module = nn.Conv2d(conv.in_channels, conv.out_channels, *geometry, conv.padding_mode, device="meta")
-            kind = nn.Conv2d
-        layer = self.layers[path] = object.__new__(self.spying(kind, path))
+        layer: Any = object.__new__(self.spying(class_of(module), path))
+        self.layers[path] = layer
         nn.Module.__init__(layer)
         for name, value in own_attributes(module).items():
             vars(layer)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
@@ -92,7 +105,7 @@ class StandIn:
             if x is not None:
                 self.parameters[path, name] = own_parameters(layer)[name]
         for name, child in children(module).items():
-            children(layer)[name] = None if child is None else self.copied(child, type(child), (*path, name))
+            children(layer)[name] = None if child is None else self.copied(child, (*path, name))
         return layer
 
     def spying(self, kind: Any, path: Path) -> type:
@@ -111,12 +124,8 @@ class StandIn:
     def run(self, *maps: Tensor) -> tuple[Tensor, "Audit"]:
         audit, self.running = Audit(maps, self.parameters), True
         try:
-            with undrawn(), audit:
+            with anyones_code(), undrawn(), audit:
                 out = self.root(*maps)
-        except MismatchError:
-            raise
-        except Exception as error:  # the code is anyone's
-            raise MismatchError(f"on a probe it raises {type(error).__name__}: {error}"[:200]) from error
         finally:
             self.running = False
         if not isinstance(out, Tensor) or (out.shape, out.dtype) != (maps[0].shape, maps[0].dtype):
@@ -144,6 +153,16 @@ class StandIn:
 
 def dotted(path: Path, name: str) -> str:
     return ".".join((*path, name))
+
+
+@contextmanager
+def anyones_code() -> Iterator[None]:
+    try:
+        yield
+    except MismatchError:
+        raise
+    except Exception as error:
+        raise MismatchError(f"on a probe it raises {type(error).__name__}: {error}"[:200]) from error
 
 
 @contextmanager

@@ -11,18 +11,16 @@ from ...core.layout import as_map, as_pixels, channels_last, is_channels_last
 from ...core.private import ORDINARY
 from .probe import recognise
 from .recipe import Recipe
-from .rehearsal import RECIPE, MismatchError
+from .rehearsal import RECIPE, UNFUSED, MismatchError, class_of
 
 
 class Fused(nn.Module):
     """It runs the block's own `forward` unless the block, and the call, are as they were recognised."""
 
-    unfused: type  # the block's class
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         recipe = getattr(self, RECIPE)
         maps = None if recipe is None else given_maps(recipe, args, kwargs)
-        usable = maps is not None and not recipe.form.gap(maps[0]) and not recipe.change(self, self.unfused)
+        usable = maps is not None and not recipe.form.gap(maps[0]) and not recipe.change(self)
         if maps is None or not usable or (tensors := recipe.tensors(self)) is None:
             return super().forward(*args, **kwargs)
         out = recipe.form.fast(tensors, *maps)
@@ -31,7 +29,7 @@ class Fused(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds no verdict, since the block's code may have changed by the time that it is loaded."""
         state = nn.Module.__getstate__(self) | {RECIPE: None}
-        return new_fused, (self.unfused,), state, None, None, restore
+        return new_fused, (class_of(self),), state, None, None, restore
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fused":
         twin = memo[id(self)] = object.__new__(type(self))
@@ -46,7 +44,7 @@ def is_map(x: Any) -> bool:
 
 def given_maps(recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
     """As `[B, C, H, W]`. None if the call has any other argument."""
-    maps = [*args, *[kwargs.get(name) for name in recipe.arguments[len(args) :]]]
+    maps: list[Any] = [*args, *[kwargs.get(name) for name in recipe.arguments[len(args) :]]]
     if len(args) + len(kwargs) != len(recipe.arguments):
         return None
     for x in maps:
@@ -63,7 +61,7 @@ def in_layout_of(x: Tensor, out: Tensor) -> Tensor:
 @functools.cache
 def fused_class(kind: type) -> type:
     """It keeps the name, which wrappers such as FSDP's and accelerate's go by."""
-    return type(kind.__name__, (Fused, kind), {"unfused": kind, "__module__": __name__})
+    return type(kind.__name__, (Fused, kind), {UNFUSED: kind, "__module__": __name__})
 
 
 def new_fused(kind: type) -> Any:
@@ -73,7 +71,7 @@ def new_fused(kind: type) -> Any:
 def restore(block: Fused, state: dict[str, Any]) -> None:
     block.__setstate__(state)
     with suppress(MismatchError):
-        vars(block)[RECIPE] = recognise(block, block.unfused)
+        vars(block)[RECIPE] = recognise(block)
 
 
 class Run(nn.Sequential):
