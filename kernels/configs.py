@@ -27,10 +27,11 @@ COMMON: Rules = {
 }
 SUM = {"programs": 512}
 PLANAR: Rules = {"": {"LANES": 8, "PACKED": 0}, "nvidia 16": {"PACKED": 1}, "amd": {"LANES": 16}}
-ROLLING: Rules = {"": {"CELL_W": 8, "STAGES": 2, "programs": 792}, "amd": {"CELL_W": 4}}
+ROLLING: Rules = {"": {"CELL_W": 8, "STAGES": 2, "HOIST": 1, "programs": 792}, "amd": {"CELL_W": 4}}
 PLANAR_BACKWARD: Rules = {  # without Hopper's dots, each warp has its own rows only if a dot takes two positions
-    "": {"STAGES": 2, "RUN": 2, "programs": 528, "apart": (0, 0, 0, 1)},
+    "": {"STAGES": 2, "RUN": 2, "programs": 528, "apart": (0, 0, 0, 1), "HOIST": 1},
     "hopper": {"STAGES": (3, 3, 3, 2), "RUN": 8},
+    "ampere": {"HOIST": (1, 1, 0)},
 }
 HEAD: Rules = {  # by the width of a head
     "": {"BLOCK_P": (64, 64, 64, 32), "num_warps": (4, 4, 8), **SUM},
@@ -152,12 +153,21 @@ RULES: dict[str, list[Rules]] = {
         {
             "": {"planar": 0},
             "nvidia 16": {"planar": (1, 1, 1, 1, 0)},
-            "nvidia 32": {"planar": (1, 1, 1, 0)},
+            "ampere 32": {"planar": (1, 1, 0)},
+            "hopper 32": {"planar": (1, 1, 1, 0)},
             "hopper 32 c96": {"planar": 1},
             "cdna 16": {"planar": (1, 1, 0)},
         }
     ],
-    "dconv_bwd": [{"": {"planar": 0}, "ampere 16": {"planar": (1, 1, 0)}, "hopper 16": {"planar": (1, 1, 1, 1, 0)}}],
+    "dconv_bwd": [
+        {
+            "": {"planar": 0},
+            "ampere 16": {"planar": (1, 1, 0)},
+            "ampere 16 c48": {"planar": 1},
+            "ampere 16 c96": {"planar": 1},
+            "hopper 16": {"planar": (1, 1, 1, 1, 0)},
+        }
+    ],
     "gdfn_planar": [
         PLANAR,
         {
@@ -187,11 +197,11 @@ RULES: dict[str, list[Rules]] = {
         PLANAR,
         ROLLING,
         {"": {"CELL_W": 4, "stores_norm": (0, 0, 0, 1)}, "c96": {"stores_norm": 0}, "32": {"STAGES": 1}},
-        {"ampere": {"stores_norm": (0, 0, 0, 1)}},
+        {"ampere": {"stores_norm": (0, 0, 0, 1), "HOIST": (1, 1, 1, 0)}},
     ],
     "gdfn_planar_bwd": [PLANAR, PLANAR_BACKWARD],
-    "mdta_planar_bwd": [PLANAR, PLANAR_BACKWARD],
-    "mdta_mix": [{"": {"num_warps": (4, 4, 4, 8)}}],
+    "mdta_planar_bwd": [PLANAR, PLANAR_BACKWARD, {"c128": {"HOIST": 0}}],
+    "mdta_mix": [{"": {"BLOCK_C": (128, 128, 32, 16), "num_warps": (4, 4, 4, 8)}}],  # by the width of a head
     "mdta_softmax": [],
     "mdta_gram": [HEAD],
     "mdta_apply": [HEAD, {"16": {"BLOCK_C": 128}, "32": {"BLOCK_C": 64}}],
@@ -269,7 +279,7 @@ USUAL = [*each(num_warps=(4, 8), num_stages=(1, 2, 3)), *LIMITS]
 PROGRAMS = each(programs=(132, 264, 396, 528, 792, 1056, 2112))
 STRIPS = [*together("TOKENS num_warps", (4, 4), (8, 4), (8, 8)), *each(num_stages=(1, 2, 3)), *LIMITS]
 ROLLS = [*each(CELL_W=(4, 8), STAGES=(1, 2, 3)), *LIMITS, *PROGRAMS]
-ROLLS_BACK = [*each(STAGES=(1, 2, 3), RUN=(2, 4, 8), apart=(0, 1)), *PROGRAMS]
+ROLLS_BACK = [*each(STAGES=(1, 2, 3), RUN=(2, 4, 8), apart=(0, 1), HOIST=(0, 1)), *PROGRAMS]
 SWEEPS_BACK = [*each(num_stages=(1, 2, 3), programs=(132, 264, 528)), *LIMITS]
 SUMS = [*each(BLOCK_P=(32, 64, 128)), *USUAL, *PROGRAMS]
 

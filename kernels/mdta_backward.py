@@ -31,7 +31,7 @@ def store_factor_grads(
 ) -> None:
     """Splits the gradient of one head's `project @ attention` between the two. `d_project` may be None."""
     BLOCK_H: tl.constexpr = d_product.shape[1]
-    ROWS: tl.constexpr = BLOCK_H if BLOCK_H <= 64 else 16  # of the attention, at a time
+    ROWS: tl.constexpr = BLOCK_H if BLOCK_H <= 32 else 16  # of the attention, at a time
     lane = tl.arange(0, BLOCK_H)
     for first in range(0, BLOCK_H, ROWS):
         row = first + tl.arange(0, ROWS)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.layout import new_map
 from ..reference.functional import MDTAWeights
 from . import planar
-from .common.launch import block, dense, in_parts, kernel, launch, new_sums, precision, settings
+from .common.launch import block, cdiv, dense, in_parts, kernel, launch, new_sums, precision, settings
 from .common.packed import as_words, from_words, multiply, ones_where
 from .common.places import pixels
 from .common.thirds import channel_parts, dot_each, zero_parts
@@ -109,6 +109,7 @@ def mdta_planar_gram_kernel(
     PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
+    HOIST: tl.constexpr,
 ) -> None:
     """With a head's q `STACKED` on its k, one product of that with itself holds `q k^T` and both norms."""
     DTYPE: tl.constexpr = pointwise.dtype.element_ty
@@ -123,7 +124,7 @@ def mdta_planar_gram_kernel(
     if not STACKED:
         k_filters = load_filters(pointwise, depthwise, CHANNELS + hidden, real, CHANNELS, TAPS, BLOCK_C, PACKED)
         k_rows, squares = rows, repeated(tl.zeros((ROWS, LANES), tl.float32), 2)
-    TIGHT: tl.constexpr = depthwise.dtype != pointwise.dtype  # under autocast, hoisting would spill
+    TIGHT: tl.constexpr = not HOIST or depthwise.dtype != pointwise.dtype  # under autocast, hoisting would spill
     for y in tl.range(top - 2, end, num_stages=STAGES, disable_licm=TIGHT):
         corner = (image, y, left, height, width)
         below = row_below((x, norm_weight, norm_bias), corner, DTYPE, CHANNELS, BLOCK_C, CELL_W, LANES, PACKED)
@@ -158,7 +159,8 @@ def mdta_mix_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     HEAD: tl.constexpr = CHANNELS // HEADS
-    image_head, channel, lane = tl.program_id(0), tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_H)
+    image_head, lane = tl.program_id(0), tl.arange(0, BLOCK_H)
+    channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     attention = load_tile(summary_of(summary, image_head, BLOCK_H)[0], lane, lane >= 0, lane, BLOCK_H)
     offsets, mask = head_columns(channel, image_head % HEADS, lane, CHANNELS, HEAD)
     product = dot(tl.trans(attention), tl.trans(tl.load(project + offsets, mask=mask, other=0.0)), None, PRECISION)
@@ -191,6 +193,7 @@ def mdta_planar_apply_kernel(
     PACKED: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
+    HOIST: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = pointwise.dtype.element_ty
     image, left, top, end = program_strip(tl.program_id(0), height, width, steps, CELL_W * LANES)
@@ -200,7 +203,7 @@ def mdta_planar_apply_kernel(
         mix += image * (CHANNELS * CHANNELS)
         matrix = [load_tile(mix, row, row < CHANNELS, channel, CHANNELS) for channel in channel_parts(BLOCK_C)]
     rows = no_sums(filters, CELL_W, LANES)
-    for y in tl.range(top - 2, end, num_stages=STAGES):
+    for y in tl.range(top - 2, end, num_stages=STAGES, disable_licm=not HOIST):
         corner = (image, y, left, height, width)
         below = row_below((x, norm_weight, norm_bias), corner, DTYPE, CHANNELS, BLOCK_C, CELL_W, LANES, PACKED)
         v, rows = roll(rows, below, filters, CELL_W, LANES, PRECISION)
@@ -216,11 +219,11 @@ def mdta_planar_apply_kernel(
 def mixing(summary: Tensor, project: Tensor, transposed: bool = False) -> Tensor:
     """The attention, then the projection, as one matrix for each image: `[v, result]`, or `transposed`."""
     (batch, heads, _, block_h), channels = summary.shape, project.shape[0]
-    mix = project.new_empty(batch, channels, channels)
+    mix, config = project.new_empty(batch, channels, channels), settings("mdta_mix", project, block_h)
+    block_c = config["BLOCK_C"] = block(channels, config["BLOCK_C"])
     launch(
-        mdta_mix_kernel, (batch * heads,), summary, project, mix, CHANNELS=channels, HEADS=heads,
-        BLOCK_C=block(channels), BLOCK_H=block_h, TRANSPOSED=transposed, PRECISION=precision(mix),
-        **settings("mdta_mix", mix, block_h),
+        mdta_mix_kernel, (batch * heads, cdiv(channels, block_c)), summary, project, mix, CHANNELS=channels,
+        HEADS=heads, BLOCK_H=block_h, TRANSPOSED=transposed, PRECISION=precision(mix), **config,
     )  # fmt: skip
     return mix
 

@@ -22,7 +22,7 @@ def mdta_mix_bwd_kernel(
     project: tl.tensor,
     summary: tl.tensor,
     d_project: tl.tensor,  # like d_mix, or None
-    d_attention: tl.tensor,  # [B, HEADS, BLOCK_H, BLOCK_H]
+    d_attention: tl.tensor,  # [B, HEADS, channel blocks, BLOCK_H, BLOCK_H]
     CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -32,12 +32,13 @@ def mdta_mix_bwd_kernel(
     HEAD: tl.constexpr = CHANNELS // HEADS
     image_head = tl.program_id(0).to(tl.int64)
     matrix = image_head // HEADS * (CHANNELS * CHANNELS)
-    channel, head = tl.arange(0, BLOCK_C), image_head % HEADS
+    channel, head = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C), image_head % HEADS
     columns = head_columns(channel, head, tl.arange(0, BLOCK_H), CHANNELS, HEAD)
     d_product = tl.load(d_mix + matrix + columns[0], mask=columns[1], other=0.0)
     if d_project is not None:
         d_project += matrix
-    attention, d_attention = summary_of(summary, image_head, BLOCK_H)[0], d_attention + image_head * (BLOCK_H * BLOCK_H)
+    attention = summary_of(summary, image_head, BLOCK_H)[0]
+    d_attention += (image_head * tl.num_programs(1) + tl.program_id(1)) * (BLOCK_H * BLOCK_H)
     store_factor_grads(d_product, project, attention, d_project, d_attention, channel, head, CHANNELS, HEAD, PRECISION)
 
 
@@ -101,12 +102,13 @@ def backward(
     sweeps.run(VALUES, rows, cdiv(qkv.outputs // 3, rows), grad, mixing(summary, project, transposed=True), partials)
     add_partials([partials.view(sweeps.count, batch, channels**2)], [d_mix], batch)
 
-    d_attention = new_sums(x, batch * heads, 1, block_h, block_h)
+    config = settings("mdta_mix", project, block_h)
+    config["BLOCK_C"] = block(channels, config["BLOCK_C"])
+    d_attention = new_sums(x, batch * heads, cdiv(channels, config["BLOCK_C"]), block_h, block_h)
     d_project = new_sums(x, batch, channels**2) if needs[6] else None
     launch(
-        mdta_mix_bwd_kernel, (batch * heads,), d_mix, project, summary, d_project, d_attention, CHANNELS=channels,
-        HEADS=heads, BLOCK_C=block(channels), BLOCK_H=block_h, PRECISION=qkv.precision,
-        **settings("mdta_mix", project, block_h),
+        mdta_mix_bwd_kernel, d_attention.shape[:2], d_mix, project, summary, d_project, d_attention,
+        CHANNELS=channels, HEADS=heads, BLOCK_H=block_h, PRECISION=qkv.precision, **config,
     )  # fmt: skip
     if not any(needs[:6]):
         return *(None,) * 6, d_project

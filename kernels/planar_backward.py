@@ -210,6 +210,7 @@ def dconv_planar_bwd_kernel(
     LANES: tl.constexpr,
     PACKED: tl.constexpr,
     STAGES: tl.constexpr,
+    HOIST: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = pointwise.dtype.element_ty
     OUTPUTS: tl.constexpr = GROUPS * PADDED
@@ -242,7 +243,7 @@ def dconv_planar_bwd_kernel(
     d_sums = repeated(carried(repeated(zeros, CELL_W)), 2)  # and unfinished rows of its gradient
     d_taps, d_biases = repeated(pair_sums(zeros), 9), repeated(pair_sums(zeros), 2)
     d_weights, d_matrix = zero_parts(ROWS, BLOCK_C), zero_parts(ROWS, BLOCK_C)
-    TIGHT: tl.constexpr = STEP == VALUES and operands[0].dtype != normed.dtype  # hoisting would spill
+    TIGHT: tl.constexpr = not HOIST or (STEP == VALUES and operands[0].dtype != normed.dtype)  # hoisting would spill
     for y in tl.range(top - 2, end + 2, num_stages=STAGES, disable_licm=TIGHT):
         corner, own = (image, y, left, height, width), (y > top) & (y <= end)
         newest = pointwise_row(weights, taps, None, normed, corner, 0, 2, True, CHANNELS, RUN, LANES)

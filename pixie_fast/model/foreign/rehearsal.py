@@ -24,6 +24,7 @@ Name = tuple[Path, str]  # a layer, and one of its attributes
 MISSING = "(no such attribute)"
 RECIPE, UNFUSED = "_fused_recipe", "_unfused_class"  # attributes of a fused block
 MODULE_NAMES = {*dir(nn.Module), *vars(nn.Module())} - {"forward", "training"}
+GEOMETRY = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"
 COPIES = {"clone", "_unsafe_view", "split", "split_with_sizes", "unbind"}
 # These are analytic, so a formula in them that matches ours on random numbers matches it everywhere.
 ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal", "erf", "gelu", "_softmax"}
@@ -85,15 +86,8 @@ class StandIn:
 
     def copied(self, module: Any, path: Path) -> nn.Module:
         if conv := convolution_of(module):
-            geometry: Any = (
-                conv.kernel_size,
-                conv.stride,
-                conv.padding,
-                conv.dilation,
-                conv.groups,
-                conv.bias is not None,
-            )
-            module = nn.Conv2d(conv.in_channels, conv.out_channels, *geometry, conv.padding_mode, device="meta")
+            geometry = {name: getattr(conv, name) for name in GEOMETRY}
+            module = nn.Conv2d(**geometry, bias=conv.bias is not None, device="meta")
         layer: Any = object.__new__(self.spying(class_of(module), path))
         self.layers[path] = layer
         nn.Module.__init__(layer)
