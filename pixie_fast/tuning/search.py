@@ -27,16 +27,19 @@ ROUNDS = 3
 
 
 class Workload(NamedTuple):
-    """A block as the model has it at `scale`, in the precision of `enhance` or of `train`."""
+    """A block as a model of this `width` has it at `scale`, in one precision and direction."""
 
     block: str
     scale: int
     dtype: torch.dtype
     backward: bool
+    width: int = WIDTH
 
     def __str__(self) -> str:
         direction = "forward and backward" if self.backward else "forward"
-        return f"{self.block}, {WIDTH << self.scale} channels, {str(self.dtype).removeprefix('torch.')}, {direction}"
+        return (
+            f"{self.block}, {self.width << self.scale} channels, {str(self.dtype).removeprefix('torch.')}, {direction}"
+        )
 
     @property
     def size(self) -> tuple[int, int, int]:
@@ -50,7 +53,7 @@ class Workload(NamedTuple):
     def case(self, size: tuple[int, int, int], device: torch.device) -> Case:
         heads = {"heads": 1 << self.scale} if self.block == "denoising_block" else {}
         with device:
-            return getattr(blocks, self.block)(*size, WIDTH << self.scale, **heads).to(self.dtype)
+            return getattr(blocks, self.block)(*size, self.width << self.scale, **heads).to(self.dtype)
 
 
 class Finding(NamedTuple):
@@ -60,11 +63,17 @@ class Finding(NamedTuple):
     changes: tuned.Table
 
 
+PASSES = (torch.float16, False), (torch.bfloat16, False), (torch.bfloat16, True)  # those of `enhance` and `train`
 WORKLOADS = [
     Workload(block, scale, dtype, backward)
-    for dtype, backward in ((torch.float16, False), (torch.bfloat16, False), (torch.bfloat16, True))
+    for dtype, backward in PASSES
     for scale in range(SCALES)
     for block in ("denoising_block", "dppb")
+]
+RESTORMER = [  # 96 channels in one head, which are most of its time, then the other levels
+    Workload("denoising_block", scale, dtype, backward, width)
+    for dtype, backward in PASSES
+    for width, scale in ((96, 0), (48, 0), (48, 2), (48, 3))
 ]
 
 

@@ -239,6 +239,15 @@ def test_dropout_is_fused_only_while_it_is_idle(p):
         assert (pixie_fast.fusion_report(twin)[""] is None) == (not p or not block.network.training)
 
 
+def test_what_a_class_does_around_forward_is_done_once():
+    class Residual(GatedNetwork):
+        def __call__(self, x):
+            return x + super().__call__(x)
+
+    block, x = Residual(C, bias=False), torch.randn(1, C, 3, 3)
+    torch.testing.assert_close(pixie_fast.fuse(block)(x), block(x))
+
+
 def test_other_padding_is_not_fused():
     block = Block(C)
     block.attention.features[1].padding_mode = "reflect"

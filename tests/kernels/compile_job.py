@@ -25,7 +25,9 @@ def lpips(batch, height, width):
 
 def launches(target, mode, name, size, options, backward=True):
     with torch.device("cpu" if MODES[mode].autocast else "meta"):
-        case = (cases.CASES | {"encoder": encoder, "lpips": lpips})[name](*size, **options)
+        case = (cases.CASES | {"encoder": encoder, "lpips": lpips, "restormer_half": cases.half})[name](
+            *size, **options
+        )
     passes = [False, True] if backward and name != "encoder" else [False]  # a kernel may store more for backward
     return [x for both in passes for x in traffic.trace(case, MODES[mode], target=target, backward=both).kernels]
 
@@ -34,9 +36,12 @@ def main(target, jobs):
     findings = {}
     for index, job in enumerate(jobs):
         for launch in launches(target, *job):
-            code = compiler.build(launch, target).hash
-            if code not in findings:
-                binary = asdict(compiler.examine(launch, target)) | {"assembly": None}
+            built = compiler.build(launch, target)
+            if (code := built.hash) not in findings:
+                binary = asdict(compiler.examine(launch, target)) | {
+                    "assembly": None,
+                    "dots": "tt.dot" in built.asm["ttir"],
+                }
                 findings[code] = {"kernel": launch.name, "settings": launch.settings, "job": index, **binary}
     print(json.dumps(list(findings.values())))
 

@@ -27,15 +27,16 @@ OTHERS = [
     ("dppb", SIZE, {"channels": 16}),
     ("dppb", SIZE, {"attention": False}),
     ("denoising_block", SIZE, {"channels": 16}),
-    ("denoising_block", SIZE, {"channels": 96, "heads": 1}),
-    ("denoising_block", SIZE, {"channels": 384, "heads": 8}),
+]
+RESTORMER = ("restormer", (2, 64, 128), {"depths": (1, 1, 1, 1)})
+FAMILY = [  # PromptIR's widths, biases, and Retinexformer's network
+    *(("denoising_block", SIZE, {"channels": channels, "heads": 4}) for channels in (160, 320, 704)),
+    *(("restormer_half", SIZE, {"channels": 96, "heads": heads}) for heads in (0, 1)),
+    *(("restormer_half", SIZE, {"channels": c, "hidden": 4 * c, "gated": False, "biases": False}) for c in (40, 160)),
 ]
 # These only touch weights or partial sums.
-SMALL_KERNELS = ("add_partials", "mdta_mix", "mdta_softmax")
-NO_DOTS = (*SMALL_KERNELS, "rms_norm", "gated_residual", "bias_gelu", "field_knots_kernel", "field_tokens")
-NO_DOTS += ("layer_norm", "rotary")
-NO_DOTS += ("lpips",)
-PLANAR_BACKWARD = {"dconv_planar_bwd_kernel", "mdta_mix_bwd_kernel"}
+SMALL_KERNELS = ("add_partials", "mdta_mix", "mdta_softmax", "mdta_cosines", "dconv_weights")
+PLANAR_BACKWARD = {"dconv_planar_bwd_kernel", "mdta_mix_bwd_kernel", "mdta_cosines_bwd_kernel"}
 PLANAR = {"gdfn_planar_kernel", "mdta_planar_gram_kernel", "mdta_planar_apply_kernel", "mdta_mix_kernel"}
 UNUSED = {"gfx942": PLANAR_BACKWARD, "gfx1201": PLANAR | PLANAR_BACKWARD}
 
@@ -44,7 +45,7 @@ def compile_all(target, jobs):
     return json.loads(python("-m", "tests.kernels.compile_job", target, json.dumps(jobs)))
 
 
-def assert_fits(found, target, mode):
+def assert_fits(found, target, mode, spill=0):
     def failing(fault):
         return [(x["kernel"], x["settings"]) for x in found if fault(x)]
 
@@ -52,8 +53,8 @@ def assert_fits(found, target, mode):
     assert failing(lambda x: x["shared_bytes"] > SHARED_LIMITS[target]) == []
     assert failing(lambda x: x["atomics"]) == []
     if "16" in mode:
-        assert failing(lambda x: x["spilled_bytes"]) == []
-        assert failing(lambda x: not x["tensor_cores"] and not x["kernel"].startswith(NO_DOTS)) == []
+        assert failing(lambda x: x["spilled_bytes"] > spill) == []
+        assert failing(lambda x: x["dots"] and not x["tensor_cores"]) == []
     if "16" in mode and is_nvidia(target):
         assert failing(lambda x: not x["wide_access"] and not x["kernel"].startswith(SMALL_KERNELS)) == []
 
@@ -115,3 +116,24 @@ def test_other_modes(target, mode):
 )
 def test_other_widths(target, mode):
     assert_fits(compile_all(target, [(mode, *job) for job in OTHERS]), target, mode)
+
+
+@pytest.mark.parametrize(
+    ("target", "mode"),
+    [
+        pytest.param(target, mode, marks=slow if (target, mode) == ("sm_90", "bf16") else exhaustive)
+        for target in SHARED_LIMITS
+        for mode in ("bf16", "tf32")
+    ],
+)
+def test_restormer(target, mode):
+    """Off Hopper and CDNA, a head of 96 channels leaves a few values no register."""
+    spill = {"sm_90": 0, "gfx942": 0, "gfx1201": 512}.get(target, 128)
+    assert_fits(compile_all(target, [(mode, *RESTORMER)]), target, mode, spill)
+
+
+@exhaustive
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
+@pytest.mark.parametrize("mode", ["bf16", "tf32"])
+def test_restormer_s_family(target, mode):
+    assert_fits(compile_all(target, [(mode, *job) for job in FAMILY]), target, mode, spill=512)

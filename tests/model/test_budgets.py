@@ -82,3 +82,15 @@ def test_the_field_op_never_builds_the_upsampled_map():
 
 def test_scc_never_builds_the_folded_map():
     assert moved(trace("scc_attention").forward) <= 2.1 * PASS
+
+
+@pytest.mark.slow
+def test_restormer():
+    torch.use_deterministic_algorithms(False)
+    with torch.device("meta"):
+        case = cases.restormer(1, 720, 1280)
+    ours, eager = (traffic.trace(case, MODES["bf16"], fast=fast) for fast in (True, False))
+    assert moved(ours.forward) <= moved(eager.forward) / 5
+    assert moved(ours.backward) <= moved(eager.backward) / 3
+    ours, eager = (traffic.peak_bytes(case, MODES["bf16"], fast=fast) for fast in (True, False))
+    assert ours <= eager / 5

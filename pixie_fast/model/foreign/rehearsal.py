@@ -119,7 +119,7 @@ class StandIn:
         audit, self.running = Audit(maps, self.parameters), True
         try:
             with anyones_code(), undrawn(), audit:
-                out = self.root(*maps)
+                out = self.root.forward(*maps)
         finally:
             self.running = False
         if not isinstance(out, Tensor) or (out.shape, out.dtype) != (maps[0].shape, maps[0].dtype):
