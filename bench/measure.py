@@ -127,7 +127,7 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     module: Any = case.fast() if variant == OURS else case.reference
     inputs = [x.detach().requires_grad_(workload.backward and not case.whole_model) for x in case.inputs.values()]
     leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
-    if variant != OURS and getattr(module, "encoder", None) is not None:
+    if variant != OURS and isinstance(getattr(module, "encoder", None), pixie_fast.reference.Encoder):
         keep_rotary_table(module.encoder, inputs[0])
     if workload.case == "step":
         return time_step(module, inputs[0], variant, settings)

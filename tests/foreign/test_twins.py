@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations
 import pixie_fast
 from bench import cases
 from bench.restormer import Block, ChannelNorm, TransposedAttention
+from pixie_fast.model import stream
 from pixie_fast.model.trial import randomise
 from pixie_fast.tuning.parity import MODES, check
 
@@ -84,6 +85,15 @@ def test_a_result_has_the_layout_that_it_had(layout):
     model = nn.Sequential(Block(8), Block(8)).to(DEVICE)
     twin, x = pixie_fast.fuse(model), torch.randn(2, 8, 4, 5, device=DEVICE).to(memory_format=layout)
     assert twin(x).stride() == twin[0](x).stride() == twin[1:](x).stride() == model(x).stride()
+
+
+def test_a_large_photo_s_blocks_run_in_halves_unless_hooked(launches, monkeypatch):
+    monkeypatch.setattr(stream, "LARGE", 0)
+    model, x = randomise(nn.Sequential(Block(8), Block(8))).to(DEVICE), torch.randn(1, 8, 3, 4, device=DEVICE)
+    model[1].register_forward_hook(lambda layer, inputs, out: -out)
+    with torch.no_grad():
+        torch.testing.assert_close(pixie_fast.fuse(model)(x), model(x), rtol=1e-4, atol=1e-4)
+    assert launches.count("gdfn_fwd_kernel") == 2
 
 
 def doubled(self, q, k):

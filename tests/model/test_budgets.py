@@ -92,5 +92,13 @@ def test_restormer():
     ours, eager = (traffic.trace(case, MODES["bf16"], fast=fast) for fast in (True, False))
     assert moved(ours.forward) <= moved(eager.forward) / 5
     assert moved(ours.backward) <= moved(eager.backward) / 3
-    ours, eager = (traffic.peak_bytes(case, MODES["bf16"], fast=fast) for fast in (True, False))
-    assert ours <= eager / 5
+
+
+@pytest.mark.parametrize("mode", ["bf16", "tf32"])
+def test_restormer_holds_three_maps_of_a_large_photo(mode):
+    """Of 96 channels: a stage's input, which the model's own code holds, and an op's input and result."""
+    torch.use_deterministic_algorithms(False)
+    with torch.device("meta"):
+        case = cases.restormer(1, 3000, 4000, depths=(2, 1, 1, 1))
+    with MODES[mode].multiplying():
+        assert 3 <= traffic.peak_bytes(case, MODES[mode]) / (12e6 * 96 * MODES[mode].dtype.itemsize) <= 3.3

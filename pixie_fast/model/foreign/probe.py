@@ -19,6 +19,7 @@ from .rehearsal import (
     MismatchError,
     Name,
     Path,
+    QuickDepthwise,
     StandIn,
     class_of,
     is_constant,
@@ -58,7 +59,7 @@ def recognise(block: nn.Module) -> Recipe:
     """The recipe for a block, or a `MismatchError`. One with dropout is fused only for evaluation."""
     if (channels := input_channels(block)) is None:
         raise MismatchError(OTHER_LAYERS)
-    with torch.device("cpu"), torch.enable_grad():
+    with torch.device("cpu"), torch.enable_grad(), QuickDepthwise():
         recipe = in_mode(block, channels, training=False)
         if not any(name == "training" for _, name in recipe.attributes):
             return recipe

@@ -9,8 +9,9 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -29,7 +30,7 @@ COPIES = {"clone", "_unsafe_view", "split", "split_with_sizes", "unbind"}
 # These are analytic, so a formula in them that matches ours on random numbers matches it everywhere.
 ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "sqrt", "rsqrt", "reciprocal", "erf", "gelu", "_softmax"}
 ARITHMETIC |= {"sum", "mean", "var", "var_mean", "std", "linalg_vector_norm", "native_layer_norm"}
-ARITHMETIC |= {"convolution", "mm", "bmm", "addmm"}
+ARITHMETIC |= {"convolution", "im2col", "mm", "bmm", "addmm"}
 
 
 class MismatchError(Exception):
@@ -170,6 +171,20 @@ def undrawn() -> Iterator[None]:
             random.setstate(before[0])
             np.random.set_state(before[1])
             raise MismatchError("it draws random numbers")
+
+
+class QuickDepthwise(TorchFunctionMode):
+    """In float64 torch convolves one channel after another, which takes minutes on a machine whose cores are busy."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.conv2d:
+            names = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
+            given: Any = dict(zip(names[2:], (None, 1, 0, 1, 1), strict=True)) | dict(zip(names, args, strict=False))
+            x, weight, bias, *geometry, groups = map((given | (kwargs or {})).__getitem__, names)
+            if weight.shape == (groups, 1, 3, 3) and all(value in (1, (1, 1), "same") for value in geometry):
+                out = (F.unfold(x, 3, padding=1).unflatten(1, (groups, 9)) * weight.view(-1, 9, 1)).sum(2)
+                return (out if bias is None else out + bias[:, None]).view(x.shape)
+        return func(*args, **kwargs or {})
 
 
 class Audit(TorchDispatchMode):

@@ -2,13 +2,17 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...core.layout import as_map, as_pixels, channels_last, is_channels_last
-from ...core.private import ORDINARY
+from ...core.private import ORDINARY, unhooked
+from ...ops.routing import Route, route
+from ..stream import is_large
+from .forms import Halves
 from .probe import recognise
 from .recipe import Recipe
 from .rehearsal import RECIPE, UNFUSED, MismatchError, class_of
@@ -18,11 +22,9 @@ class Fused(nn.Module):
     """It runs the block's own `forward` unless the block, and the call, are as they were recognised."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        recipe = getattr(self, RECIPE)
-        maps = None if recipe is None else given_maps(recipe, args, kwargs)
-        usable = maps is not None and not recipe.form.gap(maps[0]) and not recipe.change(self)
-        if maps is None or not usable or (tensors := recipe.tensors(self)) is None:
+        if (call := fused_call(self, args, kwargs)) is None:
             return super().forward(*args, **kwargs)
+        recipe, tensors, maps = call
         out = recipe.form.fast(tensors, *maps)
         return as_pixels(out).contiguous() if recipe.axis == 3 else in_layout_of(maps[0], out)
 
@@ -40,6 +42,16 @@ class Fused(nn.Module):
 
 def is_map(x: Any) -> bool:
     return x is not None and type(x) in ORDINARY and x.dim() == 4 and 0 not in x.shape[1:]
+
+
+def fused_call(block: Fused, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Recipe, Any, Any] | None:
+    """The block's recipe, its tensors and the maps, if this call can run fused."""
+    recipe = getattr(block, RECIPE)
+    if recipe is None or (maps := given_maps(recipe, args, kwargs)) is None:
+        return None
+    if recipe.form.gap(maps[0]) or recipe.change(block) or (tensors := recipe.tensors(block)) is None:
+        return None
+    return recipe, tensors, maps
 
 
 def given_maps(recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
@@ -80,7 +92,17 @@ class Run(nn.Sequential):
     def forward(self, input: Any) -> Any:
         if not is_map(input):
             return super().forward(input)
-        x = channels_last(input)
+        x, large = channels_last(input), route("Run", input) is Route.KERNELS and is_large(input)
         for block in self:
-            x = block(x)
+            for step in (in_halves(block, x) if large else None) or [block]:
+                x = step(x)
         return in_layout_of(input, x) if is_map(x) else x
+
+
+def in_halves(block: Any, x: Any) -> list[Callable[[Tensor], Tensor]] | None:
+    """Steps that do all that calling `block` would. Between them its input can be freed, which a call would hold."""
+    plain = type(block).__base__ is Fused and type(block).__call__ is nn.Module.__call__
+    if not plain or not unhooked(block, [()]) or (call := fused_call(block, (x,), {})) is None:
+        return None
+    form: Halves = call[0].form  # type: ignore[assignment]
+    return [functools.partial(form._replace(rows=(row,)).fast, call[1]) for row in form.rows]
