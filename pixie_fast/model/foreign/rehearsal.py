@@ -157,7 +157,7 @@ def anyones_code() -> Iterator[None]:
     except MismatchError:
         raise
     except Exception as error:
-        raise MismatchError(f"on a probe it raises {type(error).__name__}: {error}"[:200]) from error
+        raise MismatchError(f"on a probe it raises {type(error).__name__}: {error}".splitlines()[0][:200]) from error
 
 
 @contextmanager
