@@ -10,12 +10,16 @@ from .checks import check_map
 from .routing import Route, route
 from .tiled import tiled
 
+TILED = Route.TILES, Route.COMPILED_TILES
+
 
 def denoising_block(x: Tensor, attention: Half, ffn: Half) -> Tensor:
     """One op after the other, both with their residuals. The portable path runs them together."""
     check_map("x", x)
-    tensors = attention.tensors + ffn.tensors
-    if (way := route("denoising_block", x, *tensors)) not in (Route.TILES, Route.COMPILED_TILES):
+    way = route("denoising_block", x)
+    if way in TILED:  # elsewhere each op looks at its own weights
+        way = route("denoising_block", x, *(tensors := attention.tensors + ffn.tensors))
+    if way not in TILED:
         return gdfn.layer_norm_gdfn(mdta.layer_norm_mdta(x, *attention), *ffn)
     mdta.check(x, attention)
     gdfn.check(x, ffn)

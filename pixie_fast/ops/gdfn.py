@@ -8,7 +8,7 @@ from ..core.layout import channels_last
 from ..reference import functional
 from ..reference.functional import Biases, GDFNWeights
 from .checks import check_like, check_map, check_tensor
-from .halves import MAX_CHANNELS, all_finished, check_frame, derivative_by, for_kernels, in_compiled_tiles, new_result
+from .halves import MAX_CHANNELS, all_finished, derivative_by, for_kernels, frame_shapes, in_compiled_tiles, new_result
 from .registration import call, custom_op, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
 
@@ -40,8 +40,8 @@ def check(x: Tensor, half: Half, gated: bool = True) -> None:
         project_in_weight=(weights.project_in_weight, ((1 + gated) * hidden, channels, 1, 1)),
         dwconv_weight=(weights.dwconv_weight, ((1 + gated) * hidden, 1, 3, 3)),
         project_out_weight=(weights.project_out_weight, (channels, hidden, 1, 1)),
+        **frame_shapes(x, half),
     )
-    check_frame(x, half)
 
 
 @custom_op("layer_norm_gdfn")

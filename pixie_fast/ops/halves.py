@@ -9,29 +9,32 @@ from torch import Tensor
 from ..core.halves import Half
 from ..core.layout import new_map
 from ..core.precision import autocast, autocast_matrices, residual_stream
-from .checks import check_like
+from ..reference.functional import Biases
 from .registration import Grads, finished, gradients
 from .tiled import tiled
 
 MAX_CHANNELS = 1024
 
 
-def check_frame(x: Tensor, half: Half) -> None:
-    """The norm and the biases."""
-    if half.weight is None and half.bias is not None:
-        raise ValueError("weight must be given where bias is")
-    expected = {name: (v, x.shape[1:2]) for name, v in (("weight", half.weight), ("bias", half.bias)) if v is not None}
+def frame_shapes(x: Tensor, half: Half) -> dict[str, Any]:
+    """What `check_like` is to expect of the norm and the biases."""
+    expected, channels = {}, x.shape[1:2]
+    if half.bias is not None:
+        expected["bias"] = half.bias, channels
+    if half.weight is not None or half.bias is not None:
+        expected["weight"] = half.weight, channels
     if half.biases is not None:
-        shapes = half.weights[0].shape[:1], half.weights[0].shape[:1], x.shape[1:2]
-        expected |= dict(zip(half.biases._fields, zip(half.biases, shapes, strict=True), strict=True))
-    check_like(x, **expected)
+        shapes = half.weights[0].shape[:1], half.weights[0].shape[:1], channels
+        expected |= dict(zip(Biases._fields, zip(half.biases, shapes, strict=True), strict=True))
+    return expected
 
 
 def for_kernels(x: Tensor, half: Half) -> list[Any]:
     """A custom op's arguments. The first two convolutions' biases go with the depthwise weight, as two more taps."""
     pointwise, depthwise, *rest = autocast_matrices(x, half.weights)
-    first, second, last = half.tensors[-3:]
+    last = None
     if half.biases is not None:
+        first, second, last = half.biases
         depthwise = torch.cat([depthwise.flatten(1), second[:, None], first[:, None]], dim=1)
     return [residual_stream(x), half.weight, half.bias, pointwise, depthwise, *rest, last, half.residual]
 

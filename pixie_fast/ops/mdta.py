@@ -10,7 +10,7 @@ from ..core.layout import channels_last
 from ..reference import functional
 from ..reference.functional import Biases, MDTAWeights
 from .checks import check_map, check_mdta
-from .halves import MAX_CHANNELS, all_finished, check_frame, derivative_by, for_kernels, in_compiled_tiles, new_result
+from .halves import MAX_CHANNELS, all_finished, derivative_by, for_kernels, frame_shapes, in_compiled_tiles, new_result
 from .registration import call, custom_op, new_grads, save_all
 from .routing import ON_KERNELS, Route, route, width_gap
 
@@ -38,8 +38,7 @@ def layer_norm_mdta(
 
 def check(x: Tensor, half: Half) -> None:
     check_map("x", x)
-    check_mdta(x, half.weights, x.shape[1])
-    check_frame(x, half)
+    check_mdta(x, half.weights, x.shape[1], **frame_shapes(x, half))
 
 
 @custom_op("layer_norm_mdta")

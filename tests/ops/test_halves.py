@@ -111,7 +111,7 @@ def test_only_the_biases_learn(channels, launches):
 
 def test_wrong_options_are_named():
     x, vector, weights = torch.ones(1, 8, 2, 2), torch.ones(8), pixie_fast.reference.GDFN(8, 1).weights
-    with pytest.raises(ValueError, match=r"^weight must be given"):
+    with pytest.raises(TypeError, match=r"^weight must be a floating-point tensor"):
         pixie_fast.ops.layer_norm_gdfn(x, None, vector, weights)
     with pytest.raises(ValueError, match=r"^pointwise_bias must have shape \[16\]"):
         pixie_fast.ops.layer_norm_gdfn(x, vector, None, weights, pixie_fast.ops.Biases(vector, vector, vector))
