@@ -16,18 +16,20 @@ SAMPLE = Path(__file__).parents[1] / "sample.jpg"
 
 
 def enhance(
-    output: Annotated[Path, Option("--output", "-o", help="A folder; or for one photo, a file.")],
-    inputs: Annotated[list[Path] | None, Argument(metavar="INPUT", help="Photos, or folders of them.")] = None,
+    output: Annotated[Path, Option("--output", "-o", help="A folder; or for one input, a file.")],
+    inputs: Annotated[list[Path] | None, Argument(metavar="INPUT", help="Photos, clips, or folders.")] = None,
     sample: Annotated[bool, Option("--sample", help="Enhance the bundled sample photo.")] = False,
     compare: Annotated[bool, Option("--compare", help="Also write NAME-compare, with before and after.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing outputs, but never an input.")] = False,
+    strength: Annotated[float, Option(help="From 0, which gives the input, to 1.")] = 1.0,
+    strip_gps: Annotated[bool, Option("--strip-gps", help="Leave the position out of the metadata.")] = False,
     weights: Weights = None,
     encoder: Annotated[str | None, Option(help="With no network: local-dir:FOLDER, a copy of the encoder.")] = None,
     device: Device = None,
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the arithmetic.")] = "auto",
 ) -> None:
-    """Brighten photos: JPEG, PNG, TIFF, BMP and WebP, of up to 120 megapixels."""
-    from ..enhancing import plan, run
+    """Brighten photos (JPEG, HEIC, PNG, TIFF, WebP, AVIF, GIF, BMP, camera raw) and clips (MP4, MOV, MKV)."""
+    from ..enhancing import options, plan, run
 
     def start() -> "Engine":
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # with no network it logs every retry
@@ -36,7 +38,7 @@ def enhance(
         from ..reference import EncoderUnavailableError
 
         try:
-            return engine.Engine(api.load(weights, devices.choose(device), encoder), precision)
+            return engine.Engine(api.load(weights, devices.choose(device), encoder), precision, strength)
         except EncoderUnavailableError as error:
             cause = str(error.__cause__).strip().partition("\n")[0]
             raise OSError(
@@ -44,12 +46,15 @@ def enhance(
                 f"with a copy of its Hub repository. Cause: {cause}"
             ) from error
 
+    options.check_strength(strength)
     if not (inputs := (inputs or []) + [SAMPLE] * sample):
-        raise ValueError("Name a photo or a folder, or try --sample")
+        raise ValueError("Name a photo, a clip or a folder, or try --sample")
     jobs = plan.plan(inputs, output, compare)
     if jobs[0].output == output and not overwrite and all(path.exists() for path in jobs[0].outputs):
         raise FileExistsError(f"{output} exists: pass --overwrite to replace it")
-    tally = run.enhance_files(jobs, overwrite, start)
+    tally = run.enhance_files(jobs, options.Options(overwrite, strip_gps), start)
+    for note in tally.notes():
+        print(note)
     print(f"{tally}. The output is {output}" if tally.done or tally.kept else tally)
     if tally.failed:
         raise typer.Exit(1)

@@ -4,8 +4,14 @@ import hashlib
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
+
+
+class AlreadyWritten(Exception):
+    pass
 
 
 def is_hidden(name: str) -> bool:
@@ -24,18 +30,27 @@ def walk(folder: Path, without: Collection[Path] = ()) -> list[Path]:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A file to write, which then replaces `path`. The next try clears what a killed process left."""
+def staged(path: Path, replace: bool = True) -> Iterator[Path]:
+    """A file to write, which then becomes `path`. The next try clears what a killed process left.
+
+    Writers of one path take turns. Without `replace`, one that finds it written raises `AlreadyWritten`.
+    """
     folder = path.with_name(f".saving-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        (staging := folder / path.name).touch()
-        mode = staging.stat().st_mode
-        yield staging
-        if staging.stat().st_mode != mode:  # safetensors makes it private to its owner
-            staging.chmod(mode)
-        with staging.open("rb+") as file:
-            os.fsync(file.fileno())
-        staging.replace(path)
-    finally:
-        shutil.rmtree(folder)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock := folder.with_suffix(".lock")):
+        try:
+            if not replace and path.is_file():
+                raise AlreadyWritten(path)
+            folder.mkdir(exist_ok=True)
+            (staging := folder / path.name).write_bytes(b"")
+            mode = staging.stat().st_mode
+            yield staging
+            if staging.stat().st_mode != mode:  # safetensors makes it private to its owner
+                staging.chmod(mode)
+            with staging.open("rb+") as file:
+                os.fsync(file.fileno())
+            staging.replace(path)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # on Windows it is open, and the lock removes it
+                lock.unlink()

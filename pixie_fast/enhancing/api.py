@@ -1,10 +1,12 @@
 """`pixie_fast.enhance`."""
 
 import functools
+import io
 import os
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, Unpack, cast, overload
 
 import numpy as np
 import torch
@@ -12,45 +14,117 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..core import devices
-from ..data.pixels import describes, inks_to_srgb
+from ..data import formats, images, video
+from ..data.metadata import Metadata, exif
+from ..data.photo import Photo
+from ..data.pixels import describes, plain, to_pillow
 from ..model import PixIE, checkpoint
 from .engine import Engine, check_values
+from .options import check_strength
+from .steady import steadied
 
 Picture = TypeVar("Picture", Image.Image, np.ndarray, Tensor)
 Source = str | os.PathLike[str] | None
 
+DROPPED = ("transparency", "XML:com.adobe.xmp", "Raw profile type exif")  # these become alpha, "xmp" and "exif"
 
-def enhance(
-    image: Picture, *, weights: Source | PixIE = None, device: str | torch.device | None = None, precision: str = "auto"
-) -> Picture:
-    """A brighter `image` of the same kind, shape and dtype. Alpha is left as it is.
+
+class Settings(TypedDict, total=False):
+    weights: Source | PixIE
+    device: str | torch.device | None
+    precision: str
+    strength: float
+    encoder: str | None
+
+
+@overload
+def enhance(image: str | os.PathLike[str], **settings: Unpack[Settings]) -> Image.Image: ...
+@overload
+def enhance(image: Picture, **settings: Unpack[Settings]) -> Picture: ...
+def enhance(  # type: ignore[misc]
+    image: Any,
+    *,
+    weights: Source | PixIE = None,
+    device: str | torch.device | None = None,
+    precision: str = "auto",
+    strength: float = 1.0,
+    encoder: str | None = None,
+) -> Any:
+    """A brighter `image` of the same kind, shape and dtype, or for a path a PIL image. Alpha is left as it is.
 
     Args:
-        image: A PIL image; an array `[H, W]`, `[H, W, C]` or `[B, H, W, C]`; or a tensor `[H, W]`, `[C, H, W]` or
-            `[B, C, H, W]`. The channels are grey, grey and alpha, RGB or RGBA: uint8, uint16, or floats in [0, 1].
+        image: A picture's path; a PIL image; an array `[H, W]`, `[H, W, C]` or `[B, H, W, C]`; or a tensor `[H, W]`,
+            `[C, H, W]` or `[B, C, H, W]`. The channels are grey, grey and alpha, RGB or RGBA: uint8, uint16, or floats
+            in [0, 1].
         weights: A checkpoint's folder or Hub id, which is loaded once, or a model. By default the bundled weights.
         device: Where to load them. By default the tensor's device if that is an accelerator, or else the best there is.
         precision: "auto", "fp32", "bf16" or "fp16".
+        strength: From 0, which gives the input, to 1.
+        encoder: Replaces the one that the checkpoint names, such as with "local-dir:FOLDER", a copy of it.
     """
-    if not isinstance(image, Image.Image | np.ndarray | Tensor):
-        raise TypeError(f"image must be a PIL image, an array or a tensor, got {type(image).__name__}")
+    if not isinstance(image, str | os.PathLike | Image.Image | np.ndarray | Tensor):
+        raise TypeError(f"image must be a path, a PIL image, an array or a tensor, got {type(image).__name__}")
+    if encoder is not None and isinstance(weights, torch.nn.Module):
+        raise ValueError("encoder applies to a checkpoint, but weights is a model, which has its own")
+    check_strength(strength)
     if device is None and isinstance(image, Tensor) and not image.is_cpu:
         device = image.device
 
-    def run(images: Tensor) -> Tensor:
-        check_values(images)
+    def engine() -> Engine:
         if isinstance(weights, torch.nn.Module):
-            return Engine(weights, precision)(images)
-        return Engine(cached(cast(Hashable, weights), devices.choose(device), version(weights)), precision)(images)
+            return Engine(weights, precision, strength)
+        model = cached(cast(Hashable, weights), devices.choose(device), (version(weights), encoder))
+        return Engine(model, precision, strength)
+
+    def run(batch: Tensor) -> Tensor:
+        check_values(batch)
+        return engine()(batch)
 
     if isinstance(image, Tensor):
         return run(as_batch(image, image.shape, "[H, W], [C, H, W] or [B, C, H, W]")).reshape(image.shape)
     if isinstance(image, np.ndarray):
         return on_array(image, run)
-    image = plain(image)
-    result = Image.fromarray(on_array(np.asarray(image), run))
-    result.info = image.info
-    return result
+    if isinstance(image, Image.Image):
+        upright = plain(ImageOps.exif_transpose(image))
+        result = Image.fromarray(on_array(np.asarray(upright), run))
+        result.info = info_for(result, image)
+        return result
+    photo = read(Path(image))
+    frames = steadied(engine(), photo.frames) if len(photo.frames) > 1 else on_array(photo.frames, run)
+    return as_image(replace(photo, frames=frames))
+
+
+def read(path: Path) -> Photo:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    if video.container_of(path):
+        raise ValueError(f"{path} is a video: use the command `pixie-fast enhance`")
+    return images.load(path, whole=True)
+
+
+def as_image(photo: Photo) -> Image.Image:
+    """Pillow has 16 bits and floats only for grey, and has frames only in an image that it opened."""
+    pixels, said = photo.pixels, photo.metadata.for_format("")
+    said = said.sized(pixels.shape[1], pixels.shape[0])
+    if len(photo.frames) > 1:
+        return Image.open(io.BytesIO(formats.module("png").encode(replace(photo, metadata=said))))
+    image = Image.fromarray(pixels[..., 0]) if pixels.shape[2] == 1 else to_pillow(pixels)
+    info = {"exif": said.exif and exif.PREFIX + said.exif, "xmp": said.xmp, "icc_profile": said.icc}
+    image.info = {name: x for name, x in (info | {"dpi": said.dpi, "comment": said.comment}).items() if x}
+    return image
+
+
+def info_for(result: Image.Image, source: Image.Image) -> dict[Any, Any]:
+    """What is still true of the source's. Pillow's own edit of EXIF would move the maker note."""
+    info = {name: value for name, value in source.info.items() if name not in DROPPED}
+    packet = source.info.get("xmp") or source.info.get("XML:com.adobe.xmp") or b""
+    tags = info.get("exif") or (source.getexif().tobytes() if "Raw profile type exif" in source.info else b"")
+    said = Metadata(exif.bare(tags), packet.encode() if isinstance(packet, str) else packet)
+    said = said.turned(said.orientation(), *source.size).sized(*result.size)
+    tags = said.exif and exif.PREFIX + exif.without(said.exif, exif.ORIENTATION)
+    profile = info.get("icc_profile") if describes(info.get("icc_profile"), len(result.getbands()) < 3) else None
+    edited = {"exif": tags, "xmp": said.xmp, "icc_profile": profile}
+    return {name: value for name, value in (info | edited).items() if value or name not in edited}
 
 
 def as_batch(x: Tensor, given: tuple[int, ...], layouts: str) -> Tensor:
@@ -66,25 +140,6 @@ def on_array(image: np.ndarray, run: Callable[[Tensor], Tensor]) -> np.ndarray:
     return run(batch).movedim(1, -1).contiguous().reshape(image.shape).numpy()
 
 
-def plain(image: Image.Image) -> Image.Image:
-    """An upright copy, in a mode that is an array of grey or RGB, with or without alpha."""
-    image = ImageOps.exif_transpose(image)
-    info = {name: value for name, value in image.info.items() if name != "transparency"}
-    grey = image.mode in ("1", "L", "LA", "La", "F") or image.mode.startswith("I")
-    if image.mode == "CMYK":
-        image = inks_to_srgb(image)
-    elif image.mode == "I":  # as which Pillow opens some 16-bit files
-        if (pixels := np.asarray(image)).size and not 0 <= pixels.min() <= pixels.max() <= 65535:
-            raise ValueError("an image of mode I must hold 16-bit values")
-        image = Image.fromarray(pixels.astype(np.uint16))
-    elif image.mode != "F" and not image.mode.startswith("I"):
-        image = image.convert(("L" if grey else "RGB") + "A" * image.has_transparency_data)
-    if not describes(info.get("icc_profile"), grey):
-        info.pop("icc_profile", None)
-    image.info = info
-    return image
-
-
 def version(source: Source) -> tuple[Path, int] | None:
     """Tells a folder's weights from those that were there before, and from another folder's of the same name."""
     file = None if source is None else Path(source).expanduser() / checkpoint.WEIGHTS
@@ -92,8 +147,9 @@ def version(source: Source) -> tuple[Path, int] | None:
 
 
 @functools.lru_cache(maxsize=4)
-def cached(source: Source, device: torch.device, version: object) -> PixIE:
-    return load(source, device)
+def cached(source: Source, device: torch.device, choice: tuple[object, str | None]) -> PixIE:
+    """`choice` is the version of the weights, and the encoder."""
+    return load(source, device, choice[1])
 
 
 def load(source: Source, device: torch.device, encoder: str | None = None) -> PixIE:

@@ -1,11 +1,10 @@
 """The model, between images of any depth and channels and results of the same kind."""
 
 import math
-import re
 from dataclasses import dataclass
 
-import psutil
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import devices
@@ -15,10 +14,10 @@ from ..model.stream import LARGE
 from ..model.trial import checked_backend
 from ..ops.routing import Route, route
 from ..reference.model import MULTIPLE
-from . import replay
+from . import memory, replay
+from .options import check_strength
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-SHORTAGE = re.compile("out of memory|can't allocate memory|not enough memory")
 FIXED_BYTES = 500_000_000  # the encoder, and tiles
 
 
@@ -26,10 +25,13 @@ FIXED_BYTES = 500_000_000  # the encoder, and tiles
 class Engine:
     model: PixIE
     precision: str = "auto"
+    strength: float = 1.0
+    coarse: bool = False  # whether the result will be rounded to 8 bits, or compressed, whatever its dtype
 
     def __post_init__(self) -> None:
         if self.precision not in ("auto", *PRECISIONS):
             raise ValueError(f"precision must be auto, {', '.join(PRECISIONS)}, got {self.precision!r}")
+        check_strength(self.strength)
 
     @property
     def device(self) -> torch.device:
@@ -39,13 +41,12 @@ class Engine:
     def __call__(self, images: Tensor) -> Tensor:
         """`[B, 1 to 4, H, W]`, as `check_values` allows. Alpha is passed through."""
         for dtype in self.dtypes_for(images):
-            # A system that overcommits would kill the process without a word.
-            if self.device.type == "cpu" and self.bytes_needed(images, dtype) > psutil.virtual_memory().available:
+            if self.device.type == "cpu" and self.bytes_needed(images, dtype) > memory.available():
                 continue
             try:
                 return self.enhance(images, dtype)
-            except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and not SHORTAGE.search(str(error)):
+            except (RuntimeError, MemoryError) as error:
+                if not memory.is_shortage(error):
                     raise
         raise self.shortage(images, dtype)
 
@@ -53,7 +54,7 @@ class Engine:
         """The first that fits in memory is used. fp16 is within a grey level of fp32, and bf16 within a few."""
         if self.precision != "auto":
             return [PRECISIONS[self.precision]]
-        if images.dtype != torch.uint8:
+        if images.dtype != torch.uint8 and not self.coarse:
             return [torch.float32]
         if self.device.type == "cpu":
             return [torch.float32, torch.bfloat16]
@@ -68,7 +69,8 @@ class Engine:
         with casting, checked_backend(self.model):
             if pixels.is_cuda:
                 small = 0 < len(pixels) * padded_pixels(*pixels.shape[2:]) <= LARGE
-                settings = dtype, torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+                tf32 = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
+                settings = dtype, tf32, self.strength
                 key = settings if small and route("PixIE", next(self.model.parameters())) is Route.KERNELS else None
                 result = replay.run(self.model, self.develop, pixels, key, self.bytes_needed(pixels, dtype))
             else:
@@ -83,13 +85,18 @@ class Engine:
     def develop(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The result on the model's device, and whether it is finite. It never waits for that device."""
         count, scale = colours(images.shape[1]), 1 if images.is_floating_point() else torch.iinfo(images.dtype).max
-        low = images[:, :count].float().div(scale).expand(-1, 3, -1, -1)
-        lit = self.model(low.to(next(self.model.parameters()).dtype)).float()
+        low = images[:, :count].float().div(scale)
+        visible = images[:, count:].float() > 0 if count < images.shape[1] else None
+        low = low if visible is None else filled(low, visible)
+        lit = self.model(low.expand(-1, 3, -1, -1).to(next(self.model.parameters()).dtype)).float()
         del low
         finite = lit.isfinite().all()
         lit.clamp_(0, 1)
         if count == 1:
             lit = sum(weight * x for weight, x in zip(BT601, lit.split(1, dim=1), strict=True)).clamp_(0, 1)  # type: ignore[union-attr]
+        if self.strength != 1 or visible is not None:
+            low = images[:, :count].float().div(scale)
+            lit = low.lerp(lit, self.strength) if visible is None else low.lerp(lit, self.strength * visible.float())
         result = images.clone()
         result[:, :count] = (lit if scale == 1 else lit.mul_(scale).round_()).to(images.dtype)
         return result, finite
@@ -106,6 +113,18 @@ class Engine:
             f"there is not enough memory on {self.device}: {f'{batch} images of ' * (batch > 1)}{width} x {height} "
             f"pixels need about {self.bytes_needed(images, dtype) / 1e9:.1f} GB{less * (dtype.itemsize > 2)}"
         )
+
+
+def filled(low: Tensor, visible: Tensor) -> Tensor:
+    """Hidden pixels take the colours of the visible ones around them, so that a cut-out has no edge to the model."""
+    weights = visible.float()
+    levels = [torch.cat([low * weights, weights], dim=1)]
+    while max(levels[-1].shape[2:]) > 1:
+        levels.append(F.adaptive_avg_pool2d(levels[-1], (-(-levels[-1].shape[2] // 2), -(-levels[-1].shape[3] // 2))))
+    around = low.new_zeros((*low.shape[:2], 1, 1))
+    for level in reversed(levels):
+        around = level[:, :-1] + (1 - level[:, -1:]) * F.interpolate(around, level.shape[2:], mode="bilinear")
+    return around
 
 
 def padded_pixels(*sides: int) -> int:

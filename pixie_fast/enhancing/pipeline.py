@@ -2,28 +2,28 @@
 
 import itertools
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from ..data import images
-from ..data.images import Photo
+from ..data.photo import Photo
 from ..model.stream import LARGE
 from . import writer
-from .engine import Engine, check_values, padded_pixels
+from .engine import Engine, padded_pixels
+from .options import Options
 from .plan import Job
+from .steady import steadied
 from .tally import Tally
+from .threads import ahead
 
 MOST_THREADS = 12
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Work(NamedTuple):
@@ -37,27 +37,16 @@ def batch_pixels(device: torch.device) -> int:
     return 0 if device.type == "cpu" else LARGE
 
 
-def ahead(pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], lead: int) -> Iterator[Result]:
-    """`pool.map`, with at most `lead` results waiting in memory."""
-    pending: deque[Future[Result]] = deque()
-    for item in items:
-        pending.append(pool.submit(function, item))
-        if len(pending) > lead:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
-
-
 def batches(items: Iterable[Work], most_pixels: int) -> Iterator[list[Work]]:
-    """Runs of photos with one shape and dtype."""
+    """Runs of photos with one shape and dtype. An animation goes alone."""
     batch: list[Work] = []
     for work in items:
-        pixels = work.photo.pixels
-        if batch and (pixels.shape, pixels.dtype) != (batch[0].photo.pixels.shape, batch[0].photo.pixels.dtype):
+        frames = work.photo.frames
+        if batch and (frames.shape, frames.dtype) != (batch[0].photo.frames.shape, batch[0].photo.frames.dtype):
             yield batch
             batch = []
         batch.append(work)
-        if (len(batch) + 1) * padded_pixels(*pixels.shape[:2]) > most_pixels:
+        if len(frames) > 1 or (len(batch) + 1) * padded_pixels(*frames.shape[1:3]) > most_pixels:
             yield batch
             batch = []
     if batch:
@@ -67,11 +56,11 @@ def batches(items: Iterable[Work], most_pixels: int) -> Iterator[list[Work]]:
 @dataclass
 class Pipeline:
     engine: Engine
-    overwrite: bool
+    options: Options
     tally: Tally
 
     def run(self, jobs: list[Job], show: bool) -> None:
-        device, failed = self.engine.device, len(self.tally.failed)
+        device, before = self.engine.device, len(self.tally)
         threads = 1 if device.type == "cpu" else min(MOST_THREADS, os.cpu_count() or 1)
         with (
             tqdm(total=len(jobs), unit="photo", disable=None if show else True) as bar,
@@ -82,7 +71,7 @@ class Pipeline:
             def write(work: Work) -> None:
                 self.write(work)
                 with bar.get_lock():
-                    bar.update(len(self.tally.done) + len(self.tally.failed) - failed - bar.n)
+                    bar.update(len(self.tally) - before - bar.n)
 
             loaded = filter(None, ahead(pool, self.read, jobs, threads))
             runs = batches(loaded, batch_pixels(device))
@@ -93,25 +82,30 @@ class Pipeline:
 
     def read(self, job: Job) -> Work | None:
         with self.tally.attempt(job):
-            check_values(torch.from_numpy((photo := images.load(job.source)).pixels))
+            job.missing(self.options.overwrite)  # another run may have been here since
+            photo = images.load(job.source, whole=True)
+            if self.options.strip_gps:
+                photo = replace(photo, metadata=photo.metadata.without_position())
+            writer.check(job, photo)
             return Work(job, photo)
         return None
 
     def enhance(self, batch: list[Work]) -> list[Work]:
         """If a batch fails, each of its photos gets a try of its own."""
-        alone = len(batch) == 1
-        with self.tally.attempt(batch[0].job) if alone else suppress(MemoryError, FloatingPointError):
-            low = torch.from_numpy(np.stack([work.photo.pixels for work in batch]))
+        alone, first = len(batch) == 1, batch[0]
+        with self.tally.attempt(first.job) if alone else suppress(MemoryError, FloatingPointError):
+            if len(first.photo.frames) > 1:
+                return [first._replace(lit=steadied(self.engine, first.photo.frames))]
+            low = torch.from_numpy(np.concatenate([work.photo.frames for work in batch]))
             lit = self.engine(low.movedim(-1, 1)).movedim(1, -1).contiguous().numpy()
-            return [work._replace(lit=pixels) for work, pixels in zip(batch, lit, strict=True)]
+            return [work._replace(lit=pixels[None]) for work, pixels in zip(batch, lit, strict=True)]
         return [] if alone else [result for work in batch for result in self.enhance([work])]
 
     def write(self, work: Work) -> None:
         job, photo, lit = work
         assert lit is not None
         with self.tally.attempt(job):
-            for path in job.outputs:
-                if self.overwrite or not path.is_file():
-                    pixels = lit if path == job.output else np.hstack([photo.pixels, lit])
-                    writer.save(path, replace(photo, pixels=pixels), job.format())
-            self.tally.done.append(job)
+            for path in job.missing(self.options.overwrite):
+                frames = lit if path == job.output else np.concatenate([photo.frames, lit], axis=2)
+                writer.save(path, replace(photo, frames=frames), job.format, self.options.overwrite)
+            self.tally.finish(job, writer.left_out(photo, job.format))

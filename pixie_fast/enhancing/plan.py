@@ -2,64 +2,112 @@
 
 import tempfile
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..data import files, images
+from ..data import files, formats, images, video
 
-# In a folder, these are named as unsupported; other files are no pictures, and are passed over. Most camera raw
-# files are TIFFs by their content, with a small preview where the picture would be.
-RAW = {".arw", ".cr2", ".cr3", ".dng", ".erf", ".iiq", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
-OTHERS = {".avif", ".exr", ".gif", ".hdr", ".heic", ".heif", ".hif", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga"}
-PICTURES = {*images.FORMATS, *RAW, *OTHERS}
+# In a folder, these are named as unsupported; other files are no pictures or clips, and are passed over.
+OTHERS = {".exr", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga", ".avi", ".m2ts", ".mpg", ".mts", ".wmv"}
+MEDIA = {*formats.BY_SUFFIX, *video.SUFFIXES, *OTHERS}
+WRITTEN = {suffix: name for suffix, name in formats.BY_SUFFIX.items() if formats.FORMATS[name].holds} | video.CONTAINERS
 
 
 @dataclass(frozen=True)
 class Job:
     source: Path
     output: Path
-    comparison: Path | None
+    format: str  # the output's
+    compare: bool = False
+    note: str = ""  # why that is not the source's, if the user did not choose it
 
     @property
     def outputs(self) -> list[Path]:
-        return [path for path in (self.output, self.comparison) if path is not None]
+        return [self.output, *[self.output.with_stem(f"{self.output.stem}-compare")] * self.compare]
+
+    @property
+    def is_clip(self) -> bool:
+        return self.format in video.CONTAINERS.values()
+
+    def missing(self, overwrite: bool) -> list[Path]:
+        """The outputs to write. If there are none, it raises `AlreadyWritten`."""
+        if not (paths := [path for path in self.outputs if overwrite or not path.is_file()]):
+            raise files.AlreadyWritten
+        return paths
 
     def check(self) -> None:
-        """Refuses a source by its name or header."""
-        if self.source.suffix.lower() in RAW:
-            raise ValueError(f"{self.source} cannot be read: camera raw files are not supported")
-        images.check_single(self.source)
+        """Refuses a source by its header."""
+        if self.is_clip:
+            from ..data.video.reader import Clip
 
-    def format(self) -> str:
-        """The source's own, unless the output was given another extension."""
-        own = images.format_of(self.source) if self.output.suffix == self.source.suffix else None
-        return own or images.FORMATS[self.output.suffix.lower()]
+            Clip(self.source)
+        else:
+            images.open_(self.source, whole=True)
 
 
-def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in PICTURES or images.format_of(path) is not None
+def is_media(path: Path) -> bool:
+    with suppress(OSError):
+        return path.suffix.lower() in MEDIA or formats.format_of(path) is not None
+    return False
+
+
+def default_job(source: Path, output: Path) -> Job:
+    """In the source's format if that can be written, and otherwise in one that keeps its depth and alpha."""
+    own, container, suffix = None, None, source.suffix.lower()
+    with suppress(OSError):  # `check` will name it
+        own, container = formats.format_of(source), video.container_of(source)
+    if container or (own is None and suffix in video.SUFFIXES):
+        format = video.CONTAINERS.get(suffix) or ("matroska" if container == "matroska" else "mp4")
+        if suffix in video.CONTAINERS:
+            return Job(source, output, format)
+        what = f"a {suffix} clip"
+    elif own == "raw":
+        format, what = "tiff", "camera raw"
+    elif own in ("heic", "avif"):
+        deep = alpha = False
+        with suppress(ValueError):
+            deep, alpha = (header := images.open_(source)[1]).deep, header.alpha
+        if own == "avif" and not deep:
+            return Job(source, output, own)
+        format, what = "png" if deep or alpha else "jpeg", formats.FORMATS[own].title + " of over 8 bits" * deep
+    else:
+        return Job(source, output, own or "png")
+    if WRITTEN.get(suffix) != format:
+        output = output.with_suffix(next(x for x in WRITTEN if WRITTEN[x] == format))
+    title = formats.FORMATS[format].title if format in formats.FORMATS else output.suffix[1:].upper()
+    return Job(source, output, format, note=f"{what} cannot be written, so the output is {title}")
+
+
+def named_job(source: Path, output: Path) -> Job:
+    """In the format of the output's extension, unless that is the source's own."""
+    job = default_job(source, output.with_suffix(source.suffix))
+    if job.output == output:
+        return job
+    named = Job(source, output, WRITTEN.get(output.suffix.lower(), ""))
+    if not named.format or named.is_clip != job.is_clip:
+        choices = "an MP4, MOV or MKV" if job.is_clip else f"a {formats.titles(written=True)}"
+        raise ValueError(f"{output} cannot be written: name {choices} file")
+    return named
 
 
 def plan(inputs: Sequence[Path], output: Path, compare: bool) -> list[Job]:
     for path in inputs:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-    if output.suffix.lower() in PICTURES and not output.is_dir():
+    if output.suffix.lower() in MEDIA and not output.is_dir():
         if len(inputs) > 1 or inputs[0].is_dir():
             raise ValueError(f"{output} names one file: for a folder or several inputs, name a folder")
-        if output.suffix.lower() not in images.FORMATS:
-            raise ValueError(f"{output} cannot be written: name a {images.FORMAT_NAMES} file")
-        pairs, folder = [(inputs[0], output)], output.parent
+        jobs, folder = [named_job(inputs[0], output)], output.parent
     else:
-        pairs, folder = [pair for path in inputs for pair in spread(path, output, alone=len(inputs) == 1)], output
-    if not pairs:
-        raise FileNotFoundError(f"There are no pictures in {', '.join(map(str, inputs))}")
-    unique = {(source.resolve(), target): (source, target) for source, target in pairs}
-    jobs = [
-        Job(source, target, target.with_stem(f"{target.stem}-compare") if compare else None)
-        for source, target in unique.values()
-    ]
+        pairs = [pair for path in inputs for pair in spread(path, output, alone=len(inputs) == 1)]
+        unique = {(source.resolve(), target): (source, target) for source, target in pairs}
+        jobs, folder = apart([default_job(*pair) for pair in unique.values()]), output
+    if not jobs:
+        raise FileNotFoundError(f"There are no pictures or clips in {', '.join(map(str, inputs))}")
+    jobs = [replace(job, compare=compare) for job in jobs]
     check_safe(jobs, *name_rules(folder))
     return jobs
 
@@ -67,10 +115,22 @@ def plan(inputs: Sequence[Path], output: Path, compare: bool) -> list[Job]:
 def spread(path: Path, output: Path, alone: bool) -> list[tuple[Path, Path]]:
     """One input's files. Among several inputs, a folder keeps its own name."""
     if not path.is_dir():
-        return [] if files.is_hidden(path.name) and images.format_of(path) is None else [(path, output / path.name)]
+        is_junk = files.is_hidden(path.name) and not (formats.format_of(path) or video.container_of(path))
+        return [] if is_junk else [(path, output / path.name)]
     below = output if alone else output / (path.name if path.name not in ("", "..") else path.resolve().name)
     found = files.walk(path, without=[output.resolve()])
-    return [(source, below / source.relative_to(path)) for source in found if is_picture(source)]
+    return [(source, below / source.relative_to(path)) for source in found if is_media(source)]
+
+
+def apart(jobs: list[Job]) -> list[Job]:
+    """Beside `a.jpg`, the output of `a.heic` is `a.heic.jpg`."""
+    uses = Counter(str(job.output).casefold() for job in jobs)
+    return [
+        replace(job, output=job.output.with_name(job.source.name + job.output.suffix))
+        if uses[str(job.output).casefold()] > 1 and job.output.name != job.source.name
+        else job
+        for job in jobs
+    ]
 
 
 def name_rules(folder: Path) -> tuple[bool, bool]:

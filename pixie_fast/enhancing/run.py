@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from .options import Options
 from .plan import Job
 from .tally import Tally
 
@@ -12,22 +13,27 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 
-def enhance_files(jobs: list[Job], overwrite: bool, start: Callable[[], "Engine"]) -> Tally:
-    """This process's share of `jobs`. `start` loads the model."""
+def enhance_files(jobs: list[Job], options: Options, start: Callable[[], "Engine"]) -> Tally:
+    """This process's share of `jobs`: the photos, and then the clips. `start` loads the model."""
     launched = "TORCHELASTIC_RUN_ID" in os.environ
     rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
-    tally, todo = Tally(), []
+    tally, photos, clips = Tally(), list[Job](), list[Job]()
     for job in jobs[rank::size]:
         with tally.attempt(job):
-            if not overwrite and all(path.is_file() for path in job.outputs):
-                tally.kept += 1
-            else:
-                job.check()
-                todo.append(job)
-    if todo:
+            job.missing(options.overwrite)
+            job.check()
+            (clips if job.is_clip else photos).append(job)
+    if photos or clips:
+        engine = start()
+    if photos:
         from .pipeline import Pipeline
 
-        Pipeline(start(), overwrite, tally).run(todo, show=rank == 0)
+        Pipeline(engine, options, tally).run(photos, show=rank == 0)
+    for job in clips:
+        from . import footage
+
+        with tally.attempt(job):
+            tally.finish(job, footage.enhance(engine, job, options, show=rank == 0))
     if size > 1:
         wait_for_all()
     return tally

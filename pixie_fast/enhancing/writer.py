@@ -1,62 +1,65 @@
-"""Writes a photo with what its source said of it."""
+"""Writes a photo with what its source said of it, as far as the output's format can hold that."""
 
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import OpenImageIO as oiio
-from numpy.typing import NDArray
 
-from ..data import files
-from ..data.images import Photo, first_line, is_text
-from ..data.pixels import full_scale
+from ..data import files, formats
+from ..data.formats import FORMATS, holds
+from ..data.photo import Photo
+from ..data.pixels import colours, describes, full_scale
+from . import memory
+from .plan import Job
 
-COMPRESSION = {"jpeg": "jpeg:95", "png": "zip:3", "tiff": "zip:3", "webp": "lossless:25", "bmp": "none"}
-# Attributes that describe how the input was stored, and would be wrong or harmful on the output.
-STORAGE = "(oiio(?!:ColorSpace|:Gamma)|tiff|jpeg|png|bmp|webp|ICCProfile):.*|planarconfig|Exif:Pixel[XY]Dimension"
-
-
-def save(path: Path, photo: Photo, format: str) -> None:
-    """Writes the whole file or none."""
-    pixels = photo.pixels
-    if not is_text(path):
-        raise ValueError(f"{path} cannot be written: its path is not valid UTF-8")
-    if format == "jpeg" and pixels.shape[2] in (2, 4):
-        if (pixels[..., -1] != full_scale(pixels.dtype)).any():
-            raise ValueError(f"{path} cannot be written: a JPEG cannot hold transparency")
-        pixels = pixels[..., :-1]
-    if (format, pixels.shape[2]) in (("webp", 1), ("webp", 2), ("bmp", 2)):  # which they do not have
-        pixels = pixels[..., [0, 0, *range(pixels.shape[2])]]
-    spec = oiio.ImageSpec(pixels.shape[1], pixels.shape[0], pixels.shape[2], pixels.dtype.name.removesuffix("32"))
-    spec.extra_attribs = photo.metadata.extra_attribs
-    spec.erase_attribute(STORAGE)
-    if spec.nchannels == 2:
-        spec.channelnames, spec.alpha_channel = ("Y", "A"), 1
-    settings = {"oiio:UnassociatedAlpha": 1, "compression": COMPRESSION[format], "jpeg:subsampling": "4:4:4"}
-    if "Orientation" in spec:
-        settings["Orientation"] = 1
-    if "ICCProfile" in spec:  # or the file would also say that it is sRGB
-        settings["oiio:ColorSpace"] = "unknown"
-    for name, value in settings.items():
-        spec.attribute(name, value)
-    with files.staged(path) as staging:
-        try:
-            encode(staging, np.ascontiguousarray(pixels), spec, format)
-        except (OSError, ValueError) as error:
-            raise OSError(f"{path} cannot be written: {error}") from error
+BLOCKS = {"exif": "EXIF", "xmp": "XMP", "icc": "the colour profile", "photoshop": "IPTC", "comment": "a comment"}
 
 
-def encode(path: Path, pixels: NDArray, spec: oiio.ImageSpec, format: str) -> None:
-    """On a full disk, some of OpenImageIO's writers end the process, and others report success."""
-    if shutil.disk_usage(path).free < (most := 1.1 * pixels.nbytes + 1e6):
-        raise OSError(f"the disk needs up to {most / 1e6:.0f} MB free")
-    file = oiio.ImageOutput.create(format)
-    assert file is not None
-    written = file.open(str(path), spec) and file.write_image(pixels)
-    if not (file.close() and written):
-        raise OSError(first_line(file.geterror()))
-    written_file = oiio.ImageInput.open(str(path))
-    whole = written_file is not None and written_file.read_image() is not None and not written_file.geterror()
-    del written_file  # which closes it
-    if not whole:
-        raise OSError(f"it does not read back, so the disk may be full ({first_line(oiio.geterror())})")
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failure gains the file's name."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        if memory.is_shortage(error):
+            raise
+        raise OSError(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}") from error
+
+
+def check(job: Job, photo: Photo) -> None:
+    """Refuses, before the model runs, an output that would lose a part of the picture."""
+    (count, height, width, channels), format = photo.frames.shape, FORMATS[job.format]
+    alpha = photo.frames[..., colours(channels) :]
+    with writing(job.output):
+        if count > 1 and not holds(job.format, "frames"):
+            raise ValueError(f"{format.title} cannot hold its {count} frames")
+        if not holds(job.format, "alpha") and (alpha != full_scale(alpha.dtype)).any():
+            raise ValueError(f"{format.title} cannot hold transparency")
+        if job.format == "gif" and ((alpha > 0) & (alpha < full_scale(alpha.dtype))).any():
+            raise ValueError("GIF cannot hold partial transparency")
+        if max(height, width * len(job.outputs)) > format.longest_side:
+            raise ValueError(f"{format.title} cannot hold a side of over {format.longest_side} pixels")
+
+
+def left_out(photo: Photo, format: str) -> list[str]:
+    said = photo.metadata.for_format(format)
+    lost = [title for name, title in BLOCKS.items() if getattr(said, name) and not holds(format, name)]
+    lost += ["the input's format-specific tags"] * (said.other_chunks != photo.metadata.other_chunks)
+    lost += ["the input's depth: it has 8 bits"] * (photo.frames.dtype != np.uint8 and not holds(format, "depth"))
+    return [*photo.left_out, *lost]
+
+
+def save(path: Path, photo: Photo, format: str, overwrite: bool = True) -> None:
+    """Writes the whole file or none. It is coded in memory, so only Python meets a full disk."""
+    _, height, width, channels = photo.frames.shape
+    frames = photo.frames if holds(format, "alpha") else photo.frames[..., : colours(channels)]
+    said = photo.metadata.for_format(format).sized(width, height)
+    becomes_rgb = format == "webp" or (format == "avif" and channels == 2)
+    if not describes(said.icc, grey=channels < 3 and not becomes_rgb):
+        said = replace(said, icc=b"")
+    with writing(path):
+        content = formats.module(format).encode(replace(photo, frames=frames, metadata=said))
+        with files.staged(path, overwrite) as staging:
+            staging.write_bytes(content)
