@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..data import files
+from ..data.metadata import xmp
 from ..data.video.reader import WHITE, Clip, Frame
 from ..data.video.writer import Writer, created
 from .engine import Engine
@@ -25,11 +26,11 @@ LEAD = 3  # frames
 
 
 @contextmanager
-def output(path: Path, format: str, overwrite: bool) -> Iterator[Any]:
+def output(path: Path, format: str, packet: bytes, overwrite: bool) -> Iterator[Any]:
     """The open container. It gets its name once it is complete. Errors of its user pass through as they are."""
     with ExitStack() as stack:
         with writing(path):
-            out = stack.enter_context(created(stack.enter_context(files.staged(path, overwrite)), format))
+            out = stack.enter_context(created(stack.enter_context(files.staged(path, overwrite)), format, packet))
         yield out
         with writing(path):
             stack.close()
@@ -39,6 +40,7 @@ def enhance(engine: Engine, job: Job, options: Options, show: bool) -> list[str]
     """Returns what was left out."""
     clip, writers = Clip(job.source), dict[Path, Writer]()
     steady = Steady(replace(engine, coarse=True), WHITE, clip.turns)
+    packet = xmp.without_position(clip.xmp) if options.strip_gps else clip.xmp
 
     def beside(low: NDArray, lit: NDArray) -> NDArray:
         return np.rot90(np.hstack([np.rot90(x, clip.turns) for x in (low, lit)]), -clip.turns)
@@ -53,7 +55,7 @@ def enhance(engine: Engine, job: Job, options: Options, show: bool) -> list[str]
     with clip.opened() as (file, stream), ExitStack() as stack:
         for path in job.missing(options.overwrite):
             across, down = (1, 1) if path == job.output else (1, 2) if clip.turns % 2 else (2, 1)
-            out = stack.enter_context(output(path, job.format, options.overwrite))
+            out = stack.enter_context(output(path, job.format, packet, options.overwrite))
             with writing(path):
                 size = across * clip.first.width, down * clip.first.height
                 writers[path] = Writer(out, clip, file, stream, size, options.strip_gps)

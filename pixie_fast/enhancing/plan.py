@@ -60,10 +60,9 @@ def default_job(source: Path, output: Path) -> Job:
     with suppress(OSError):  # `check` will name it
         own, container = formats.format_of(source), video.container_of(source)
     if container or (own is None and suffix in video.SUFFIXES):
-        format = video.CONTAINERS.get(suffix) or ("matroska" if container == "matroska" else "mp4")
         if suffix in video.CONTAINERS:
-            return Job(source, output, format)
-        what = f"a {suffix} clip"
+            return Job(source, output, video.CONTAINERS[suffix])
+        format, what = "matroska", f"a clip named *{suffix}"  # which holds any sound
     elif own == "raw":
         format, what = "tiff", "camera raw"
     elif own in ("heic", "avif"):

@@ -16,8 +16,10 @@ from ..data.pixels import colours, full_scale
 from .engine import Engine
 
 CELLS, SMALLEST_CELL = 16, 16  # along the shorter side; in pixels
-MEMORY = 0.9  # the share of a still cell's light that comes from earlier frames
-NOISE, SHARE = 1 / 255, 0.04  # a cell has changed if its mean has moved by about the first, plus this share of it
+RATE, MOST_STEP = 0.1, 0.25 / 255  # a still cell's light closes this share of its gap in a frame, up to this much
+# A cell is still while its mean stays within the noise, which is less in a large cell, plus a share of that mean.
+# At twice as far it has changed, and takes the new light at once.
+NOISE, SHARE = 0.75 / 255, 0.03
 CUT = 0.4  # when this share of the cells has changed, nothing is carried over
 
 
@@ -49,10 +51,11 @@ class Steady:
         added = after - seen
         if self.seen is None or self.added is None:
             self.seen, self.added = seen, added
-        moved = (seen - self.seen).abs().mean(1, keepdim=True) / (NOISE + SHARE * seen.mean(1, keepdim=True))
-        still = torch.exp(-moved.pow(4))
-        kept = MEMORY * still * (still.mean() > 1 - CUT)
-        self.seen, self.added = seen.lerp(self.seen, kept), added.lerp(self.added, kept)
+        enough = NOISE * max(SMALLEST_CELL / side, 0.5) + SHARE * seen.mean(1, keepdim=True)
+        still = (2 - (seen - self.seen).abs().mean(1, keepdim=True) / enough).clamp(0, 1)
+        still *= still.mean() > 1 - CUT
+        self.seen = seen.lerp(self.seen.lerp(seen, RATE), still)
+        self.added = added.lerp(self.added + (RATE * (added - self.added)).clamp(-MOST_STEP, MOST_STEP), still)
         return F.interpolate(self.added - added, low.shape[2:], mode="bilinear")
 
 

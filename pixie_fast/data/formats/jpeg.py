@@ -5,6 +5,7 @@ import re
 import struct
 from dataclasses import replace
 
+from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ..metadata import Metadata, exif, xmp
@@ -19,8 +20,14 @@ MAKERS = {f"APP{number}" for number in (3, 4, 5, 6, 7, 8, 9, 12, 15)}
 PREVIEW = re.compile(rb"\xff\xd8\xff[\xc4\xdb\xe0\xe1]")
 
 
+class File(JpegImageFile):
+    def getexif(self) -> Image.Exif:
+        """Pillow looks there for a resolution, and would refuse a whole photo for a flaw in it."""
+        return Image.Exif()
+
+
 def open_(data: bytes) -> Header:
-    image = JpegImageFile(io.BytesIO(data))
+    image = File(io.BytesIO(data))
     return Header(*image.size, lambda: Photo(pillow.pixels_of(image), metadata_of(image), left_out=left_out(image)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
-from ..metadata import Metadata, exif
+from ..metadata import Metadata, exif, resolution
 from ..photo import Photo
 from ..pixels import plain, to_pillow
 
@@ -30,13 +30,12 @@ def animation(image: Image.Image, metadata: Metadata, plays: int, first: int = 0
 
 def metadata_of(image: Image.Image) -> Metadata:
     info = image.info
-    dpi = tuple(map(float, info.get("dpi", (0, 0))))
     return Metadata(
         exif=exif.bare(info.get("exif")),
         xmp=info.get("xmp") or b"",
         icc=info.get("icc_profile") or b"",
         comment=info.get("comment", b""),
-        dpi=(dpi[0], dpi[1]) if all(0 < x < 65535 for x in dpi) else None,
+        dpi=resolution(*info.get("dpi", (0, 0))),
     )
 
 

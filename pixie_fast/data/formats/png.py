@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngImageFile
 
 from .. import colour
-from ..metadata import Metadata, exif, photoshop
+from ..metadata import Metadata, exif, photoshop, resolution
 from ..photo import Header, Photo
 from ..pixels import converted
 from . import pillow
@@ -74,7 +74,7 @@ def metadata_of(found: list[Chunk]) -> Metadata:
     for kind, content in found:
         keyword, _, body = content.partition(b"\0")
         if kind in TEXT and keyword.startswith(RAW):  # a name, a length, and hexadecimal digits
-            with suppress(ValueError):
+            with suppress(ValueError, IndexError):
                 said[keyword.removeprefix(RAW).lower()] = bytes.fromhex(text_of(kind, body).split(None, 2)[-1].decode())
         elif kind in TEXT and keyword in (XMP, COMMENT) and keyword not in said:
             text = text_of(kind, body)
@@ -92,7 +92,7 @@ def metadata_of(found: list[Chunk]) -> Metadata:
         icc=icc,
         photoshop=records if records.startswith(b"8BIM") else photoshop.with_iptc(resources, records),
         comment=said.get(COMMENT, b""),
-        dpi=(across * 0.0254, down * 0.0254) if unit and 0 < min(across, down) <= max(across, down) < 2.5e6 else None,
+        dpi=resolution(across * 0.0254, down * 0.0254) if unit else None,
         colour_chunks=tuple((kind, x) for kind, x in found if kind in COLOUR or (kind == b"pHYs" and not unit)),
         other_chunks=tuple(others),
         implied_icc=implied_profile(named, bool(icc)),

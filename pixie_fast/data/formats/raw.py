@@ -5,8 +5,6 @@ import struct
 from contextlib import suppress
 from dataclasses import replace
 
-from PIL.JpegImagePlugin import JpegImageFile
-
 from .. import colour
 from ..metadata import Metadata, exif, xmp
 from ..metadata.directories import SHORT, UNDEFINED, Field, Structure
@@ -20,7 +18,6 @@ except ImportError as error:
     raise Unsupported("camera raw needs the `raw` extra: in the checkout, run pip install '.[raw]'") from error
 
 ORIENTATIONS = (1, 2, 4, 3, 5, 8, 6, 7)  # by LibRaw's flip
-CANON_XMP = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")
 DNG_PRIVATE, CFA_PATTERN = 50740, 0xA302
 
 
@@ -60,7 +57,7 @@ def metadata_of(data: bytes, raw: "rawpy.RawPy") -> Metadata:
         tree = exif.tree_of(source) | {exif.EXIF: exif.described(photo.root), exif.GPS: exif.described(place.root)}
         if note.root.at:
             tree[exif.EXIF][exif.MAKER_NOTE] = Field(UNDEFINED, note.data[note.root.at :], note.root.at)
-        said = Metadata(xmp=box(data, CANON_XMP, 8))
+        said = Metadata(xmp=box(data, xmp.BOX, 8))
     elif source.root.fields and data[:3] != b"IIU":
         tree = exif.tree_of(source)
         said = tiff.metadata_of(source, {exif.EXIF: {}})
@@ -69,7 +66,7 @@ def metadata_of(data: bytes, raw: "rawpy.RawPy") -> Metadata:
             tree[exif.EXIF].setdefault(exif.MAKER_NOTE, Field(UNDEFINED, private.value[20 : 14 + size], at))
     else:  # Fujifilm and Panasonic describe the photo in its preview
         with suppress(rawpy.LibRawError, SyntaxError):
-            said = jpeg.metadata_of(JpegImageFile(io.BytesIO(raw.extract_thumb().data)))
+            said = jpeg.metadata_of(jpeg.File(io.BytesIO(raw.extract_thumb().data)))
         tree = exif.tree_of(source := Structure(said.exif))
     tree[exif.EXIF].pop(CFA_PATTERN, None)
     tree[exif.EXIF][exif.COLOUR_SPACE], tree[exif.INTEROPERABILITY] = source.field(SHORT, 1), {}

@@ -1,6 +1,7 @@
 """TIFF. tifffile gives the samples as they are stored, and this says what they mean."""
 
 import io
+import itertools
 from typing import Any
 
 import imagecodecs
@@ -29,7 +30,8 @@ def open_(data: bytes) -> Header:
     pages: Any = tifffile.TiffFile(io.BytesIO(data)).pages
     if DNG_VERSION in pages.first.tags:
         return module("raw").open_(data)
-    page, *others = [x for x in pages if not x.is_reduced and not x.is_mask] or [pages.first]
+    first = {x.offset: x for x in itertools.islice(pages, 32)}  # a damaged chain of them may be a loop
+    page, *others = [x for x in first.values() if not x.is_reduced and not x.is_mask] or [pages.first]
     if page.samplesperpixel > 8 or page.imagedepth > 1:
         raise Unsupported(f"it has {page.samplesperpixel * page.imagedepth} channels or slices, and is not a photo")
     return Header(page.imagewidth, page.imagelength, lambda: decode(data, page), pages=1 + len(others))

@@ -6,6 +6,11 @@ from typing import Self
 from . import exif, photoshop, xmp
 
 
+def resolution(across: float, down: float) -> tuple[float, float] | None:
+    """In dots per inch, if every format can hold it."""
+    return (across, down) if 1 <= across < 65535 and 1 <= down < 65535 else None
+
+
 @dataclass(frozen=True)
 class Metadata:
     exif: bytes = b""  # a TIFF structure

@@ -16,9 +16,10 @@ SUBJECT = (0x9214, 0xA214)  # a point, and perhaps a diameter or a width and hei
 GEOTIFF = (33550, 33922, 34264, 34735, 34736, 34737)
 # How a TIFF or raw file stores its pixels, and the tags that travel apart from EXIF.
 STORAGE = {
-    *range(254, 267), STRIPS, *range(277, 282), 284, *range(288, 294), 297, 317, *range(320, 326), 330, *range(332, 348),
-    400, *range(512, 533), 32995, 32996, 32997, 32998, 33421, 33422, 37398, 37724, 42112, 42113, 50674, 50838, 50839,
-    *range(50706, 50735), *range(50736, 50838), *range(50879, 53000), XMP, IPTC, PHOTOSHOP, ICC,
+    *range(254, 267), STRIPS, *range(277, 282), 284, *range(288, 294), 297, 317, *range(320, 326), 330,  # TIFF's
+    *range(332, 348), 400, *range(512, 533), *range(32995, 32999), 37724, 42112, 42113, 50674,  # its extensions'
+    33421, 33422, 37398, *range(50706, 50735), *range(50736, 53000),  # raw files', apart from a serial number
+    XMP, IPTC, PHOTOSHOP, ICC,
 }  # fmt: skip
 FARTHEST_NOTE = (
     1 << 20

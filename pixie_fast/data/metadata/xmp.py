@@ -11,6 +11,7 @@ from ..pixels import upright_point
 
 Node = Any  # an element or an attribute: a property may be either
 
+BOX = bytes.fromhex("be7acfcb97a942e89c71999491e3afac")  # its identifier in MP4 and CR3
 RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
 TIFF, EXIF = "http://ns.adobe.com/tiff/1.0/", "http://ns.adobe.com/exif/1.0/"
 NOTE, AREA = "http://ns.adobe.com/xmp/note/", "http://ns.adobe.com/xmp/sType/Area#"

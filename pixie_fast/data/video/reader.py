@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..images import reading
+from ..metadata import xmp
 from ..photo import HDR_TRANSFERS
 from ..pixels import Unsupported
 from . import container_of
@@ -52,6 +53,7 @@ class Clip:
             self.first: Any = first
             check_kind(first, stream)
         with self.opened() as (file, stream), reading(path):
+            self.xmp = xmp.without(file.metadata.get("xmp", "").encode(errors="surrogateescape"), xmp.STALE)
             self.count = count_frames(file, stream)
         self.turns = round(first.rotation / 90) % 4  # anticlockwise, to be upright
         guess = BT709 if first.width >= 1280 or first.height > 576 or first.format.is_rgb else BT601  # as players do
@@ -64,9 +66,12 @@ class Clip:
         """The file, and its stream of pictures."""
         with ExitStack() as stack:
             with reading(self.path):
+                if not self.path.stat().st_size:
+                    raise Unsupported("it is empty")
                 if (container := container_of(self.path)) is None:
                     raise Unsupported("it is not an MP4, MOV or MKV file, or its header is damaged")
-                file = stack.enter_context(av.open(str(self.path.absolute()), format=container))
+                options = {"export_xmp": "1"} if container == "mov" else {}
+                file = stack.enter_context(av.open(str(self.path.absolute()), format=container, container_options=options))
                 if len(streams := [x for x in file.streams.video if not is_cover(x)]) != 1:
                     raise Unsupported(f"it holds {len(streams)} videos" if streams else "it holds no video")
                 if streams[0].codec_context is None:

@@ -2,23 +2,26 @@
 
 import re
 import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ..metadata import xmp
 from .reader import EXACT, RGB, UNSPECIFIED, Clip, Frame, VideoReformatter, av, is_cover
 
 FIELD_ORDERS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}
-OF_OLD_CODING = re.compile(
-    "encoder|major_brand|minor_version|compatible_brands|vendor_id|(BPS|DURATION|NUMBER_OF_|_STAT).*", re.IGNORECASE
+NOT_COPIED = re.compile(
+    "xmp|encoder|major_brand|minor_version|compatible_brands|vendor_id|(BPS|DURATION|NUMBER_OF_|_STAT).*", re.IGNORECASE
 )
 POSITION = re.compile("location|gps|xyz|latitude|longitude", re.IGNORECASE)
 POSITION_IN_SUBTITLE = re.compile(rb"GPS ?[(:]|latitude ?:", re.IGNORECASE)  # as drones write it
 
 
 @contextmanager
-def created(path: Path, container: str) -> Iterator[Any]:
+def created(path: Path, container: str, packet: bytes) -> Iterator[Any]:
+    """FFmpeg writes no XMP `packet` to MP4 or MOV, so it is added as a last box."""
     out = av.open(str(path.absolute()), "w", container)
     try:
         yield out
@@ -27,6 +30,9 @@ def created(path: Path, container: str) -> Iterator[Any]:
             out.close()
         raise
     out.close()
+    if packet and container != "matroska":
+        with path.open("ab") as file:
+            file.write(struct.pack(">I4s", 24 + len(packet), b"uuid") + xmp.BOX + packet)
 
 
 class Writer:
@@ -44,6 +50,7 @@ class Writer:
         self.video = self.streams[stream.index]
         known = {"spherical": "its 360-degree projection", "stereo_3d": "its 3D layout", "icc_profile": "a profile"}
         self.left_out += [known[name] for name in stream.codec_context.coded_side_data if name in known]
+        self.left_out += ["XMP"] * bool(clip.xmp and out.format.name == "matroska")
         out.metadata.update(tags := self.tags(file.metadata))
         out.set_chapters(file.chapters())
         if out.format.name != "matroska":  # Apple's and Android's own tags need the second flag
@@ -51,7 +58,7 @@ class Writer:
         out.start_encoding()
 
     def tags(self, tags: dict[str, str]) -> dict[str, str]:
-        kept = {name: value for name, value in tags.items() if not OF_OLD_CODING.fullmatch(name)}
+        kept = {name: value for name, value in tags.items() if not NOT_COPIED.fullmatch(name)}
         return {name: value for name, value in kept.items() if not (self.strip_gps and POSITION.search(name))}
 
     def add_video(self, source: Any, width: int, height: int) -> Any:
@@ -72,8 +79,9 @@ class Writer:
             UNSPECIFIED if first.colorspace == UNSPECIFIED and not first.format.is_rgb else self.clip.matrix
         )
         new.color_range, new.chroma_sample_location = first.color_range and self.clip.range, first.chroma_location
-        if source.sample_aspect_ratio:
-            new.sample_aspect_ratio = stream.sample_aspect_ratio = source.sample_aspect_ratio
+        with warnings.catch_warnings(action="ignore"):  # PyAV announces that it will give the container's alone
+            if aspect := source.sample_aspect_ratio or old.sample_aspect_ratio:
+                new.sample_aspect_ratio = stream.sample_aspect_ratio = aspect
         if matrix := old.coded_side_data.get("display_matrix") or first.side_data.get("DISPLAYMATRIX"):
             stream.set_display_matrix(struct.unpack("9i", bytes(matrix)))
         if deep and self.out.format.name != "matroska":
