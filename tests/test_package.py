@@ -33,10 +33,12 @@ def test_a_wheel_from_the_sdist_works_outside_the_checkout(tmp_path):
         assert {"pixie_fast/sample.jpg", "pixie_fast/weights/model.safetensors"} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     script = f"""
-import torch, pixie_fast
+import pathlib, torch, pixie_fast
 x = torch.rand(1, 8, 2, 2, device="{DEVICE}")
 with pixie_fast.backend("triton"):
     torch.testing.assert_close(pixie_fast.ops.gated_residual(x, x, x), x + x * x)
+from pixie_fast.data import images
+assert images.load(pathlib.Path(pixie_fast.__file__).with_name("sample.jpg")).pixels.ndim == 3
 assert pixie_fast.enhance and pixie_fast.PixIE.from_pretrained(encoder=None).config.width == 32
 print(pixie_fast.kernels.__file__)
 """
@@ -55,3 +57,13 @@ torch.testing.assert_close(call(x), x + x * x)
 print([name for name in pixie_fast.__all__ if name not in getattr(pixie_fast, name).__name__], hasattr(pixie_fast, "x"))
 """
     assert python("-c", script) == "[] False\n"
+
+
+def test_the_model_and_its_applications_import_without_the_file_libraries():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["imagecodecs", "tifffile", "pi_heif", "av", "rawpy", "psutil"]))
+import pixie_fast, pixie_fast.cli, pixie_fast.enhancing.pipeline, pixie_fast.training.step, pixie_fast.tuning.search
+print(pixie_fast.enhance.__name__)
+"""
+    assert python("-c", script) == "enhance\n"

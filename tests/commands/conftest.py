@@ -6,10 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
-pytest.importorskip("OpenImageIO")
+pytest.importorskip("imagecodecs")
 
 import pixie_fast
 from pixie_fast import cli
+from pixie_fast.data import formats, images
+from pixie_fast.enhancing import writer
 
 TORCHRUN = [
     "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0",
@@ -27,6 +29,17 @@ def write(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path, **options)
     return path
+
+
+def copied(path, suffix=None):
+    """Through the reader and the writer."""
+    copy = path.with_name(f"copy{suffix or path.suffix}")
+    writer.save(copy, images.load(path), formats.BY_SUFFIX[copy.suffix])
+    return copy
+
+
+def listing(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
 
 
 def ink_profile():
@@ -89,3 +102,11 @@ def command(monkeypatch, capsys):
         return printed.out if not fails else printed.err if stop.value.code == 1 else stop.value.code
 
     return run
+
+
+@pytest.fixture
+def enhance(command, weights, tmp_path, monkeypatch):
+    """The command, in `tmp_path`, on the small checkpoint. With --strength=0 it shows what files alone do."""
+    monkeypatch.chdir(tmp_path)
+    common = ["enhance", "--weights", weights, "--precision=fp32", "--device=cpu"]
+    return lambda *arguments, **options: command(*common, *arguments, **options)

@@ -2,28 +2,23 @@
 
 import os
 import struct
+import threading
 import zlib
+from importlib.metadata import version
 
 import numpy as np
-import OpenImageIO as oiio
 import psutil
 import pytest
 import torch
 from PIL import Image
 
 import pixie_fast
-from pixie_fast.data import images
-from pixie_fast.enhancing import pipeline, plan, writer
+from pixie_fast.data import files, images
+from pixie_fast.data.photo import Photo
+from pixie_fast.enhancing import memory, pipeline, plan, writer
 
 from ..support import python, run_python
-from .conftest import TORCHRUN, picture, write
-
-
-@pytest.fixture
-def enhance(command, weights, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    common = ["enhance", "--weights", weights, "--precision=fp32", "--device=cpu"]
-    return lambda *arguments, **options: command(*common, *arguments, **options)
+from .conftest import TORCHRUN, listing, picture, write
 
 
 @pytest.fixture
@@ -39,10 +34,6 @@ def expected(weights):
     return run
 
 
-def listing(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-
-
 def assert_shows(path, want, within=0.51):
     np.testing.assert_allclose(255 * images.read(path), want, atol=within)
 
@@ -50,13 +41,14 @@ def assert_shows(path, want, within=0.51):
 def test_a_folder_keeps_its_subfolders_names_and_formats(enhance, expected, tmp_path):
     formats = {"a.png": "PNG", "A.PNG": "PNG", "été 1/b.Tif": "TIFF", "été 1/c/d.bmp": "BMP", "e.webp": "WEBP"}
     formats |= {"wrong.jpg": "PNG", "no extension": "PNG", "what?.png": "PNG", "n" * 251 + ".png": "PNG"}
+    formats[os.fsdecode(b"caf\xe9.png")] = "PNG"
     for seed, (name, format) in enumerate(formats.items()):
         write(tmp_path / "in" / name, picture(seed), format=format, lossless=True)
     for name in (".DS_Store", "._a.png", "notes.txt", "Thumbs.db"):
         (tmp_path / "in" / name).write_bytes(b"\0\5\26\7")
     write(tmp_path / "in/.cache/a.png", picture(0))
     (tmp_path / "in/été 1/up").symlink_to("..")
-    assert "Enhanced 9." in enhance("in", "-o", "out")
+    assert "Enhanced 10." in enhance("in", "-o", "out")
     assert listing(tmp_path / "out") == sorted(formats)
     for seed, (name, format) in enumerate(formats.items()):
         with Image.open(tmp_path / "out" / name) as saved:
@@ -76,9 +68,9 @@ def test_a_jpeg_on_its_side(enhance, expected, tmp_path):
 
 
 def test_16_bits_grey_and_alpha_are_kept(enhance, expected, tmp_path):
-    alpha = np.arange(40 * 48, dtype=np.uint16).reshape(40, 48)
+    alpha = np.arange(1, 40 * 48 + 1, dtype=np.uint16).reshape(40, 48)
     deep = np.dstack([picture(0).astype(np.uint16) * 257, alpha])
-    writer.save(tmp_path / "in/deep.png", images.Photo(deep, oiio.ImageSpec()), "png")
+    writer.save(tmp_path / "in/deep.png", Photo(deep[None]), "png")
     write(tmp_path / "in/grey.png", picture(0)[..., 0])
     enhance("in", "-o", "out")
     deep, grey = (images.load(tmp_path / "out" / name).pixels for name in ("deep.png", "grey.png"))
@@ -133,11 +125,11 @@ def test_bad_files_are_named_and_the_rest_are_done(enhance, tmp_path):
     write(tmp_path / "in/a.nef", picture(0), format="tiff")
     write(tmp_path / "in/pages.tif", picture(0), save_all=True, append_images=[Image.fromarray(picture(1))])
     write(tmp_path / "in/hdr.tif", np.full((4, 4), 2, np.float32))
-    write(tmp_path / "in" / os.fsdecode(b"caf\xe9.png"), picture(0))
+    (tmp_path / "in/a.psd").write_bytes(b"8BPS")
     causes = {
         "cut.jpg": "truncated", "empty.png": "empty", "text.jpg": "not a JPEG", "a.heic": "not a JPEG",
-        "huge.png": "30000 x 20000 is past the limit of 120", "gone.png": "No such file", "a.nef": "camera raw",
-        "pages.tif": "several pages", "hdr.tif": "must lie in [0, 1]", "caf": "UTF-8",
+        "huge.png": "30000 x 20000 is past the limit of 250", "gone.png": "No such file", "a.nef": "camera raw",
+        "pages.tif": "several pages", "hdr.tif": "must lie in [0, 1]", "a.psd": "not a JPEG",
     }  # fmt: skip
     lines = enhance("in", "-o", "out", fails=True).splitlines()
     assert len(lines) == len(causes)
@@ -160,7 +152,10 @@ def test_nothing_is_overwritten(enhance, expected, tmp_path):
         ("in", "-o", "new", "--compare"): "would both be written to new/a-compare.png",
         ("in/a.png", "-o", "out/a.png"): "exists: pass --overwrite",
         ("in", "-o", "new.png"): "names one file",
-        ("in/a.png", "-o", "new.gif"): "name a JPEG",
+        ("in/a.png", "-o", "new.heic"): "name a JPEG",
+        ("in/a.png", "-o", "new.mp4"): "name a JPEG",
+        ("in", "-o", "new", "--strength=1.5"): "between 0 and 1, got 1.5",
+        ("in", "-o", "new", "--strength=nan"): "between 0 and 1, got nan",
         ("in", "-o", "in/a.png/new"): "Nothing can be written in in/a.png",
         ("in", "missing.png", "-o", "new"): "missing.png does not exist",
         ("-o", "new"): "Name a photo",
@@ -202,11 +197,124 @@ def test_an_interrupted_folder_can_be_run_again(enhance, expected, tmp_path, mon
 def test_a_photo_too_large_for_the_memory(enhance, tmp_path, monkeypatch):
     write(tmp_path / "in/large.png", np.zeros((2000, 3000, 3), np.uint8))
     write(tmp_path / "in/small.png", picture(0))
-    memory = psutil.virtual_memory()._replace(available=10**9)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    free = psutil.virtual_memory()._replace(available=10**9)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: free)
     message = enhance("in", "-o", "out", fails=True)
     assert "large.png: there is not enough memory on cpu: 3000 x 2000 pixels need about 1.2 GB" in message
     assert listing(tmp_path / "out") == ["small.png"]
+
+
+@pytest.mark.parametrize(
+    ("membership", "group"),
+    [
+        ("0::/pod/own", {"pod/own/memory.max": "max", "pod/memory.max": "1000", "pod/memory.current": "700"}),
+        ("0::/", {"memory.max": "1000", "memory.current": "900", "memory.stat": "anon 7\ninactive_file 200\n"}),
+        (
+            "5:cpu:/x\n4:memory:/docker/x",
+            {"memory/memory.limit_in_bytes": "400", "memory/memory.usage_in_bytes": "100"},
+        ),
+    ],
+)
+def test_a_containers_limit_is_seen(membership, group, tmp_path, monkeypatch):
+    for name, text in (group | {"cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "cgroup")
+    assert memory.available() == 300
+
+
+@pytest.mark.parametrize("error", [RuntimeError("could not create a primitive"), MemoryError()])
+@pytest.mark.parametrize(("owner", "step"), [(images, "load"), (pixie_fast.PixIE, "forward"), (writer, "save")])
+def test_running_out_of_memory_fails_one_file(error, owner, step, enhance, tmp_path, monkeypatch):
+    for name in "ab":
+        write(tmp_path / f"in/{name}.png", picture(0))
+    errors, original = [error], getattr(owner, step)
+
+    def fails_once(*arguments, **options):
+        for error in errors[:1]:
+            errors.clear()
+            raise error
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, step, fails_once)
+    assert ".png: there is not enough memory" in enhance("in", "-o", "out", fails=True)
+    assert len(listing(tmp_path / "out")) == 1
+
+
+@pytest.mark.parametrize("replace", [True, False])
+def test_writers_of_one_path_take_turns(replace, tmp_path):
+    path, outcomes = tmp_path / "a", []
+
+    def second():
+        try:
+            with files.staged(path, replace) as staging:
+                staging.write_text("second")
+            outcomes.append("written")
+        except files.AlreadyWritten:
+            outcomes.append("kept")
+
+    with files.staged(path) as staging:
+        staging.write_text("first")
+        (thread := threading.Thread(target=second)).start()
+        thread.join(0.2)
+        assert staging.read_text() == "first" and not outcomes
+    thread.join()
+    assert (path.read_text(), outcomes) == (("second", ["written"]) if replace else ("first", ["kept"]))
+    assert os.listdir(tmp_path) == ["a"]
+
+
+def test_what_a_killed_writer_left_is_cleared(tmp_path):
+    script = "import os, pathlib; from pixie_fast.data import files\nwith files.staged(pathlib.Path(os.environ['A'])): os._exit(0)"
+    python("-c", script, A=str(tmp_path / "a"))
+    assert os.listdir(tmp_path) and not (tmp_path / "a").exists()
+    with files.staged(tmp_path / "a"):
+        pass
+    assert os.listdir(tmp_path) == ["a"]
+
+
+def test_strength(enhance, expected, tmp_path):
+    write(tmp_path / "a.png", low := picture(0))
+    for strength in (0, 0.25):
+        enhance("a.png", "-o", f"{strength}.png", "--strength", strength)
+        assert_shows(tmp_path / f"{strength}.png", low + strength * (expected(low) - low))
+
+
+def test_version(command):
+    assert command("--version") == f"pixie-fast {version('pixie-fast')}\n"
+
+
+@pytest.mark.parametrize("suffix", [".png", ".webp", ".gif", ".avif"])
+def test_an_animation_keeps_its_frames_and_timing(suffix, enhance, expected, tmp_path):
+    frames = [Image.fromarray(picture(seed) // 64 * 64) for seed in range(3)]
+    options = {"duration": [40, 70, 1500], "loop": 2, "lossless": True, "quality": 100, "subsampling": "4:4:4"}
+    frames[0].save(tmp_path / f"a{suffix}", save_all=True, append_images=frames[1:], **options)
+    enhance(f"a{suffix}", "-o", "out", "--compare")
+    for name, width in (("a", 48), ("a-compare", 96)):
+        with Image.open(tmp_path / "out" / f"{name}{suffix}") as saved:
+            assert (saved.n_frames, saved.width, saved.info.get("loop", 2)) == (3, width, 2)
+            for index, frame in enumerate(frames):
+                saved.seek(index)
+                error = np.abs(np.asarray(saved.convert("RGB"))[:, -48:] - expected(np.asarray(frame)))
+                assert error.mean() < (0.51 if suffix in (".png", ".webp") else 4)
+                assert saved.info["duration"] == options["duration"][index]
+    assert "JPEG cannot hold its 3 frames" in enhance(f"a{suffix}", "-o", "a.jpg", fails=True)
+
+
+def test_holes_in_an_animation_stay_holes(enhance, tmp_path):
+    frames = np.zeros((2, 8, 8, 4), np.uint8)
+    frames[0, :4], frames[1, 4:] = (200, 0, 0, 255), (0, 0, 200, 255)
+    writer.save(tmp_path / "a.png", Photo(frames, durations=(50, 50), plays=1), "png")
+    for suffix in ("gif", "webp"):
+        enhance("a.png", "-o", f"b.{suffix}")
+        photo = images.load(tmp_path / f"b.{suffix}")
+        np.testing.assert_array_equal(photo.frames[..., 3], frames[..., 3])
+        assert (photo.durations, photo.plays) == ((50, 50), 1)
+
+
+def test_a_format_that_cannot_hold_the_size_is_refused(enhance, tmp_path):
+    write(tmp_path / "a.png", np.zeros((1, 16384), np.uint8))
+    assert "WebP cannot hold a side of over 16383" in enhance("a.png", "-o", "a.webp", fails=True)
 
 
 def test_runs_of_one_size_share_a_call_on_an_accelerator(enhance, expected, tmp_path, monkeypatch):

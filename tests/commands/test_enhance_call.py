@@ -1,5 +1,6 @@
 """`pixie_fast.enhance`."""
 
+import imagecodecs
 import numpy as np
 import psutil
 import pytest
@@ -7,10 +8,10 @@ import torch
 from PIL import Image
 
 import pixie_fast
-from pixie_fast.enhancing import engine
+from pixie_fast.enhancing import api, engine
 from pixie_fast.model import checkpoint
 
-from .conftest import ink_profile, picture
+from .conftest import ink_profile, picture, write
 
 LOW = picture(0)
 
@@ -22,7 +23,7 @@ def model(weights):
 
 @pytest.fixture
 def enhance(model):
-    return lambda image, precision="fp32": pixie_fast.enhance(image, weights=model, precision=precision)
+    return lambda image, precision="fp32", **more: pixie_fast.enhance(image, weights=model, precision=precision, **more)
 
 
 @pytest.fixture
@@ -102,12 +103,60 @@ def test_a_pil_image_is_turned_upright_and_keeps_its_exif(enhance, tmp_path):
         (torch.tensor(LOW), ValueError, r"\[C, H, W\].*got \[40, 48, 3\]"),
         (LOW[:0], ValueError, "at least one pixel"),
         (torch.rand(5), ValueError, r"got \[5\]"),
-        ("a.png", TypeError, "a PIL image, an array or a tensor, got str"),
+        ([[0]], TypeError, "a path, a PIL image, an array or a tensor, got list"),
+        ("missing.png", FileNotFoundError, "missing.png does not exist"),
+        (__file__, ValueError, "is not a JPEG"),
     ],
 )
 def test_bad_images_are_refused_before_the_weights_load(image, error, message):
     with pytest.raises(error, match=message):
         pixie_fast.enhance(image, weights="missing")
+
+
+def test_a_path(enhance, tmp_path):
+    (exif := Image.Exif()).update({0x0112: 6, 0x010F: "Maker"})
+    for path in (write(tmp_path / "a.png", np.rot90(LOW), exif=exif), str(tmp_path / "a.png")):
+        np.testing.assert_array_equal(lit := enhance(path), enhance(LOW))
+        assert dict(lit.getexif()) == {0x0112: 1, 0x010F: "Maker"}
+    deep = LOW.astype(np.uint16) * 13
+    imagecodecs.imwrite(tmp_path / "deep.png", deep)
+    np.testing.assert_allclose(enhance(tmp_path / "deep.png"), enhance(deep) / 257, atol=0.51)
+    moving = enhance(write(tmp_path / "b.png", LOW // 2, save_all=True, append_images=[Image.fromarray(LOW)]))
+    moving.seek(1)
+    np.testing.assert_allclose(moving, enhance(LOW), atol=1)
+
+
+def test_strength(enhance, want):
+    for low in (LOW, LOW[..., 0], LOW.astype(np.uint16) * 251, LOW / np.float32(255)):
+        np.testing.assert_array_equal(enhance(low, strength=0), low, strict=True)
+    np.testing.assert_allclose(enhance(LOW, strength=0.3), 0.7 * LOW + 0.3 * 255 * want, atol=0.51)
+    with pytest.raises(ValueError, match=r"between 0 and 1, got -0\.1"):
+        pixie_fast.enhance(LOW, strength=-0.1, weights="missing")
+
+
+def test_each_encoder_loads_once(model, weights, monkeypatch):
+    api.cached.cache_clear()
+    loads = []
+    monkeypatch.setattr(pixie_fast.PixIE, "from_pretrained", lambda source, **more: loads.append(more) or model)
+    for encoder in ("local-dir:a", "local-dir:a", "local-dir:b"):
+        pixie_fast.enhance(LOW, weights=weights, encoder=encoder)
+    assert loads == [{"encoder": "local-dir:a"}, {"encoder": "local-dir:b"}]
+    with pytest.raises(ValueError, match="has its own"):
+        pixie_fast.enhance(LOW, weights=model, encoder="local-dir:a")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_hidden_colours_change_nothing_and_are_kept(channels, enhance):
+    alpha = np.zeros((40, 48, 1), np.uint8)
+    alpha[9:30, 5:21] = 200
+    cuts = [np.dstack([np.where(alpha, LOW[..., :channels], np.uint8(under)), alpha]) for under in (0, 255)]
+    (black, white), visible = map(enhance, cuts), alpha[..., 0] > 0
+    np.testing.assert_array_equal(black[visible], white[visible])
+    np.testing.assert_array_equal(white[~visible], cuts[1][~visible])
+    assert (white[visible] != cuts[1][visible]).any()
+    even = np.dstack([np.where(alpha, np.full((40, 48, channels), 90, np.uint8), 0), alpha])
+    whole = enhance(np.full((40, 48, channels), 90, np.uint8))
+    np.testing.assert_allclose(enhance(even)[visible][:, :-1], whole[visible], atol=1)  # a cut-out has no edge
 
 
 def test_weights_load_once_until_they_change(model, tmp_path, monkeypatch):

@@ -1,18 +1,20 @@
 """A picture reads the same however it was saved."""
 
 import resource
-import shutil
+import struct
 
+import imagecodecs
 import numpy as np
-import OpenImageIO as oiio
 import pytest
-from PIL import Image, ImageCms, ImageOps
+import tifffile
+from PIL import Image, ImageOps
 
-from pixie_fast.data import images
+from pixie_fast.data import formats, images
+from pixie_fast.data.photo import Photo
 from pixie_fast.data.pixels import upright
 from pixie_fast.enhancing import writer
 
-from .conftest import ink_profile, picture, write
+from .conftest import copied, ink_profile, picture, write
 
 
 def assert_reads_as(path, want, within=0):
@@ -45,15 +47,15 @@ def test_colour_modes(mode, suffix, tmp_path):
 def test_16_bits_are_kept(suffix, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 300, (5, 7, 3), dtype=np.uint16)
     path = tmp_path / f"a.{suffix}"
-    assert oiio.ImageBuf(pixels).write(str(path))
+    imagecodecs.imwrite(path, pixels, **{"photometric": "rgb"} if suffix == "tif" else {})
     np.testing.assert_allclose(images.read(path) * 65535, pixels, atol=1e-3)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "avif"])
 def test_orientation(orientation, suffix, tmp_path):
     (exif := Image.Exif())[0x0112] = orientation
-    with Image.open(path := write(tmp_path / f"a.{suffix}", picture(0), exif=exif, subsampling=0)) as saved:
+    with Image.open(path := write(tmp_path / f"a.{suffix}", picture(0), exif=exif, subsampling="4:4:4")) as saved:
         assert_reads_as(path, ImageOps.exif_transpose(saved), within=1)
 
 
@@ -68,42 +70,13 @@ def test_orientation_of_a_tiff(mode, compression, tmp_path):
         assert_reads_as(path, 255 * upright(images.read(plain), orientation))
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "bmp", "webp"])
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "bmp", "webp", "gif", "avif"])
 @pytest.mark.parametrize("share", [0, 0.01, 0.7, 0.99])
 def test_a_truncated_file_is_named(suffix, share, tmp_path):
     content = (path := write(tmp_path / f"cut.{suffix}", picture(0, (200, 200)))).read_bytes()
     path.write_bytes(content[: int(share * len(content))])
     with pytest.raises(ValueError, match=f"cut.{suffix} cannot be read: ."):
         images.read(path)
-
-
-def described():
-    """EXIF as a camera writes it, for a photo that is stored on its side, and a colour profile."""
-    exif = Image.Exif()
-    exif.update({0x0112: 6, 0x010F: "Maker", 0x8298: "Nobody"})
-    exif.get_ifd(0x8769).update({0x9003: "2019:01:02 03:04:05", 0x8827: 3200, 0xA001: 65535})
-    exif.get_ifd(0x8825).update({1: "N", 2: (51.0, 27.0, 3.5)})
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes().replace(b"lcms", b"mine")
-    return {"exif": exif.tobytes(), "icc_profile": profile}
-
-
-def copied(path, suffix=None):
-    writer.save(copy := path.with_name(f"copy{suffix or path.suffix}"), images.load(path), images.FORMATS[copy.suffix])
-    return copy
-
-
-@pytest.mark.parametrize("source", [".jpg", ".png", ".tif", ".webp"])
-@pytest.mark.parametrize("target", [".jpg", ".png", ".tif", ".webp"])
-def test_exif_and_the_profile_are_carried_over(source, target, tmp_path):
-    path = write(tmp_path / f"a{source}", picture(0), **(options := described()))
-    with Image.open(copied(path, target)) as copy:
-        exif = copy.getexif()
-        assert (copy.size, exif[0x0112], exif[0x010F], exif[0x8298]) == ((40, 48), 1, "Maker", "Nobody")
-        assert exif.get_ifd(0x8769)[0x9003] == "2019:01:02 03:04:05"
-        assert target == ".tif" or exif.get_ifd(0x8769)[0x8827] == 3200  # OpenImageIO writes no ISO speed to a TIFF
-        assert exif.get_ifd(0x8769).get(0xA001) != 1 and "srgb" not in copy.info  # which would overrule the profile
-        assert exif.get_ifd(0x8825)[2] == (51.0, 27.0, 3.5)
-        assert copy.info["icc_profile"] == options["icc_profile"]
 
 
 @pytest.mark.parametrize(
@@ -115,20 +88,20 @@ def test_exif_and_the_profile_are_carried_over(source, target, tmp_path):
 def test_what_is_saved_loads_unchanged(suffix, dtype, channels, tmp_path):
     scale = 1 if dtype == "float32" else np.iinfo(dtype).max
     pixels = (scale * np.random.default_rng(0).uniform(0.01, 1, (5, 7, channels))).astype(dtype)
-    writer.save(path := tmp_path / f"a{suffix}", images.Photo(pixels, oiio.ImageSpec()), images.FORMATS[suffix])
+    writer.save(path := tmp_path / f"a{suffix}", Photo(pixels[None]), formats.BY_SUFFIX[suffix])
     np.testing.assert_array_equal(images.load(copied(path)).pixels, pixels, strict=True)
-    if dtype == "uint8" and suffix != ".bmp":
+    if dtype == "uint8":
         with Image.open(path) as saved:
             np.testing.assert_array_equal(np.asarray(saved), pixels.squeeze())
 
 
-@pytest.mark.parametrize("suffix", list(images.FORMATS))
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".bmp", ".webp", ".avif"])
 @pytest.mark.parametrize("mode", ["L", "LA", "RGBA"])
 def test_16_bits_in_any_other_format(mode, suffix, tmp_path):
     image = Image.fromarray(picture(0)).convert(mode)
     pixels = np.atleast_3d(image).astype(np.uint16) * 257
-    writer.save(path := tmp_path / f"a{suffix}", images.Photo(pixels, oiio.ImageSpec()), images.FORMATS[suffix])
-    assert_reads_as(path, image.convert("RGB"), within=15 * (images.FORMATS[suffix] == "jpeg"))
+    writer.save(path := tmp_path / f"a{suffix}", Photo(pixels[None]), formats.BY_SUFFIX[suffix])
+    assert_reads_as(path, image.convert("RGB"), within=15 * (suffix in (".jpg", ".avif")))
 
 
 def test_premultiplied_alpha_is_divided_out(tmp_path):
@@ -136,7 +109,7 @@ def test_premultiplied_alpha_is_divided_out(tmp_path):
     stored = straight.copy()
     stored[..., :3] //= 5
     path = tmp_path / "a.tif"
-    assert oiio.ImageBuf(stored).write(str(path))
+    tifffile.imwrite(path, stored, photometric="rgb", extrasamples=["assocalpha"])
     np.testing.assert_allclose(images.load(path).pixels, straight, atol=5)
 
 
@@ -147,20 +120,21 @@ def test_cmyk_goes_through_its_profile(suffix, tmp_path):
     inks.paste((0, 0, 0, 255), (0, 0, 16, 16))
     inks.save(path := tmp_path / f"a.{suffix}", icc_profile=ink_profile(), exif=exif)
     photo = images.load(path)
-    assert photo.pixels.shape == (32, 16, 3) and "ICCProfile" not in photo.metadata
+    assert photo.pixels.shape == (32, 16, 3) and not photo.metadata.icc
     np.testing.assert_allclose(photo.pixels[[4, 28], 8], [[0] * 3, [255] * 3], atol=8)
 
 
 def flawed(content, flaw):
     tables, scan = content.index(b"\xff\xdb"), content.index(b"\xff\xda")
     segments = {"bytes": b"\0\0", "exif": b"\xff\xe1\0\x14Exif\0\0MM\0*\xff\xff\xff\0junk"}
+    segments["resolution"] = b"\xff\xe1\0\x22Exif\0\0MM\0*\0\0\0\x08\0\2\x01\x1a\0\5\0\0\0\1\0\0\0\x08" + bytes(4)
     segments["profile"] = b"\xff\xe2\0\x14ICC_PROFILE\0\1\1junk"
     if flaw in segments:
         return content[:tables] + segments[flaw] + content[tables:]
     return content[: scan + 12] + b"\0" + content[scan + 13 :] if flaw == "scan" else content + b"a video"
 
 
-@pytest.mark.parametrize("flaw", ["bytes", "exif", "profile", "scan", "trailer"])
+@pytest.mark.parametrize("flaw", ["bytes", "exif", "resolution", "profile", "scan", "trailer"])
 def test_a_jpeg_with_a_harmless_flaw_reads_unless_it_is_truncated(flaw, tmp_path):
     want = images.read(path := write(tmp_path / "a.jpg", picture(0, (200, 200))))
     path.write_bytes(content := flawed(path.read_bytes(), flaw))
@@ -170,21 +144,115 @@ def test_a_jpeg_with_a_harmless_flaw_reads_unless_it_is_truncated(flaw, tmp_path
         images.read(path)
 
 
-@pytest.mark.parametrize("format", ["png", "bmp", "tiff"])
+@pytest.mark.parametrize("format", ["png", "bmp", "tiff", "webp", "jpeg", "gif", "avif"])
 def test_a_write_that_is_cut_short_leaves_nothing(format, tmp_path):
-    photo = images.Photo(np.random.default_rng(0).integers(256, size=(99, 99, 3), dtype=np.uint8), oiio.ImageSpec())
+    photo = Photo(np.random.default_rng(0).integers(256, size=(1, 64, 64, 3), dtype=np.uint8))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match="cannot be written"):
+    with pytest.raises(OSError, match="a cannot be written: File too large"):
         try:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (29000, limits[1]))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
             writer.save(tmp_path / "a", photo, format)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_full_disk_is_named_before_writing(tmp_path, monkeypatch):
-    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(OSError, match=r"a\.jpg cannot be written: the disk needs up to 1 MB free"):
-        writer.save(tmp_path / "a.jpg", images.Photo(picture(0), oiio.ImageSpec()), "jpeg")
+RAMP = np.arange(0, 256, 17, dtype=np.uint8).reshape(4, 4)
+RGB = np.dstack([RAMP, RAMP.T, RAMP[::-1]])
+TABLE = np.stack([np.arange(256), np.zeros(256), 255 - np.arange(256)]).astype(np.uint16) * 257
+TIFFS = {  # what is stored, how, and what it means
+    "white is zero": (255 - RAMP, {"photometric": "miniswhite"}, RAMP),
+    "white is zero, 16 bits": (65535 - RAMP * np.uint16(257), {"photometric": "miniswhite"}, RAMP),
+    "white is zero, floats": (1 - RAMP / np.float32(255), {"photometric": "miniswhite"}, RAMP),
+    "1 bit": (RAMP > 99, {"photometric": "miniswhite"}, 255 * (RAMP <= 99)),
+    "4 bits": (RAMP // 17, {"bitspersample": 4}, RAMP),
+    "12 bits": (RAMP // 17 * np.uint16(273), {"bitspersample": 12}, RAMP),
+    "32 bits": (RAMP * np.uint32(0x01010101), {}, RAMP),
+    "16 bits in 32": (RAMP * np.int32(257), {}, RAMP),
+    "signed": ((RAMP / 255 * 32767).astype(np.int16), {}, RAMP),
+    "half": ((RAMP / 255).astype(np.float16), {}, RAMP),
+    "double, with overshoot": (np.where(RAMP == 255, 1.02, np.where(RAMP, RAMP / 255, -0.01)), {}, RAMP),
+    "palette": (RAMP, {"colormap": TABLE}, np.dstack([RAMP, 0 * RAMP, 255 - RAMP])),
+    "planes": (np.moveaxis(RGB, 2, 0), {"photometric": "rgb", "planarconfig": "separate"}, RGB),
+    "tiles, big": (RGB * np.uint16(257), {"photometric": "rgb", "tile": (16, 16), "bigtiff": True, "byteorder": ">"}, RGB),
+    "a channel that is not alpha": (np.dstack([RGB, 0 * RAMP]), {"photometric": "rgb", "extrasamples": [0]}, RGB),
+    "inks, 16 bits": (np.dstack([255 - RGB, 0 * RAMP]) * np.uint16(257), {"photometric": "separated"}, RGB),
+    **{name: (RGB, {"photometric": "rgb", "compression": name}, RGB) for name in ("zstd", "lzma", "lzw", "packbits")},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", TIFFS)
+def test_what_a_tiffs_samples_mean(name, tmp_path):
+    stored, options, want = TIFFS[name]
+    tifffile.imwrite(path := tmp_path / "a.tif", stored, **options)
+    for file in (path, copied(path)):
+        assert images.load(file).pixels.shape == np.atleast_3d(want).shape
+        assert_reads_as(file, np.broadcast_to(np.atleast_3d(want), (4, 4, 3)), within=0.1)
+
+
+def test_a_lab_tiff(tmp_path):
+    Image.new("LAB", (4, 4), (128, 128, 128)).save(tmp_path / "a.tif")
+    assert_reads_as(tmp_path / "a.tif", np.full((4, 4, 3), 119), within=9)
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        (RAMP.astype(np.float32), r"must lie in \[0, 1\], but its own span \[0, 255\]"),
+        (np.full((4, 4), np.nan, np.float32), "must lie in"),
+        (RAMP.astype(np.int16) - 9, "black and white are unknown"),
+        (RAMP.astype(np.int32), "black and white are unknown"),
+        (RAMP.astype(np.complex64), "complex"),
+    ],
+)
+def test_a_tiff_of_unknown_scale_is_refused_for_training_too(stored, message, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", stored)
+    with pytest.raises(ValueError, match=message):
+        images.read(tmp_path / "a.tif")
+
+
+def test_a_tiffs_preview_is_passed_over_and_a_loop_of_pages_ends(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
+        file.write(RAMP[:2, :2], subfiletype=1)
+        file.write(RAMP)
+    with tifffile.TiffFile(path) as file:
+        link, first = file.pages.next_page_offset, file.pages[0].offset
+    path.write_bytes((data := path.read_bytes())[:link] + struct.pack("<I", first) + data[link + 4 :])
+    np.testing.assert_array_equal(images.load(path, whole=True).pixels[..., 0], RAMP)
+
+
+def bitmap(path, rows, bits, kind=0, between=b"", size=40, height=4):
+    fields = struct.pack("<IiiHHI12xI4x", size, 4, height, 1, bits, kind, len(between) // 4 * (not kind))
+    path.write_bytes(struct.pack("<2s8xI", b"BM", 54 + len(between)) + fields + between + rows.tobytes())
+    return images.load(path).pixels
+
+
+def test_kinds_of_bmp(tmp_path):
+    path, bgr, (r, g, b) = tmp_path / "a.bmp", RGB[::-1, :, ::-1], np.moveaxis(RGB.astype(np.uint32), 2, 0)
+    np.testing.assert_array_equal(bitmap(path, np.dstack([bgr, 0 * RAMP]), 32), RGB)  # the fourth byte is padding
+    np.testing.assert_array_equal(bitmap(path, bgr, 24, between=bytes(8)), RGB)  # a colour table that is not needed
+    words, masks = r << 24 | b << 12 | g, struct.pack("<3I", 255 << 24, 255, 255 << 12)
+    np.testing.assert_array_equal(bitmap(path, words, 32, 3, masks, height=-4), RGB)
+    words, masks = (r // 17 << 12 | g // 17 << 8 | b // 17 << 4 | r // 17).astype("<u2"), (0xF000, 0xF00, 0xF0, 0xF)
+    np.testing.assert_array_equal(bitmap(path, words[::-1], 16, 3, struct.pack("<4I", *masks), 56), np.dstack([RGB, r]))
+
+
+def test_a_16_bit_animation_and_repeated_frames_are_kept(tmp_path):
+    frames = np.stack([RGB, RGB, RGB[::-1]]) * np.uint16(251)
+    writer.save(tmp_path / "a.png", Photo(frames, durations=(1000 / 30, 0, 90_000), plays=3), "png")
+    photo = images.load(tmp_path / "a.png")
+    np.testing.assert_array_equal(photo.frames, frames, strict=True)
+    assert (photo.durations, photo.plays) == ((1000 / 30, 0, 90_000), 3)
+
+
+def test_an_animation_past_the_limit_is_refused_by_its_header(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.gif", RGB, save_all=True, append_images=[Image.fromarray(RGB[::-1])])
+    monkeypatch.setattr(images, "MOST_ANIMATED_PIXELS", 31)
+    with pytest.raises(ValueError, match="2 frames of 4 x 4 are past the limit"):
+        images.open_(path)
+
+
+def test_a_data_set_lists_an_export_and_not_its_original(tmp_path):
+    for name in ("a.jpg", "a.NEF", "b.heic", "c.png", "c.avif", "d.txt"):
+        (tmp_path / name).touch()
+    assert [path.name for path in images.list_images(tmp_path)] == ["a.jpg", "b.heic", "c.png"]

@@ -16,7 +16,8 @@ XMP, MORE_XMP = b"http://ns.adobe.com/xap/1.0/\0", b"http://ns.adobe.com/xmp/ext
 PHOTOSHOP = b"Photoshop 3.0\0"
 ROOM = 65533  # in a segment
 # The others hold what travels apart, or describe the old pixels: their coding, gain maps, previews and signatures.
-MAKERS = {f"APP{number}" for number in (3, 4, 5, 6, 7, 8, 9, 12, 15)}
+MAKERS = {f"APP{number}" for number in (0, 1, 3, 4, 5, 6, 7, 8, 9, 12, 15)}
+STANDARD = (b"JFIF", b"JFXX", b"AVI1", b"SPIFF", b"Exif\0", b"http://ns.adobe.com/")
 PREVIEW = re.compile(rb"\xff\xd8\xff[\xc4\xdb\xe0\xe1]")
 
 
@@ -36,6 +37,7 @@ def left_out(image: JpegImageFile) -> tuple[str, ...]:
     found = {
         "an HDR gain map": b"hdr-gain-map" in packet,
         "further pictures": b"hdr-gain-map" not in packet and ("mp" in image.info or b"depthmap" in packet),
+        "content credentials": any(name == "APP11" and b"c2pa" in x for name, x in image.applist),
         "a motion clip": re.search(b'(MotionPhoto|MicroVideo)(="|>)1', packet),
     }
     return tuple(what for what, present in found.items() if present)
@@ -50,14 +52,15 @@ def metadata_of(image: JpegImageFile) -> Metadata:
     parts = sorted((x[36:40], x[40:]) for x in contents("APP1", MORE_XMP) if x[:32] in packet)
     for extension in (*others, b"".join(part for _, part in parts)):
         packet = xmp.joined(packet, extension)
-    kept = {marker for marker in MAKERS if not any(map(PREVIEW.search, contents(marker)))}
+    own = [(name, x) for name, x in image.applist if name in MAKERS and not x.startswith(STANDARD)]
+    previews = {name for name, x in own if PREVIEW.search(x)}  # which may go on in further segments
     return replace(
         said,
         xmp=packet,
         photoshop=b"".join(contents("APP13", PHOTOSHOP)),
         comment=b"\n".join(contents("COM")),
         dpi=said.dpi if image.info.get("jfif_unit") else None,  # or Pillow has made it up
-        other_chunks=tuple((bytes([0xE0 + int(name[3:])]), x) for name, x in image.applist if name in kept),
+        other_chunks=tuple((bytes([0xE0 + int(name[3:])]), x) for name, x in own if name not in previews),
     )
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngImageFile
 
 from .. import colour
-from ..metadata import Metadata, exif, photoshop, resolution
+from ..metadata import Metadata, exif, photoshop, resolution, xmp
 from ..photo import Header, Photo
 from ..pixels import converted
 from . import pillow
@@ -76,9 +76,10 @@ def metadata_of(found: list[Chunk]) -> Metadata:
         if kind in TEXT and keyword.startswith(RAW):  # a name, a length, and hexadecimal digits
             with suppress(ValueError, IndexError):
                 said[keyword.removeprefix(RAW).lower()] = bytes.fromhex(text_of(kind, body).split(None, 2)[-1].decode())
-        elif kind in TEXT and keyword in (XMP, COMMENT) and keyword not in said:
-            text = text_of(kind, body)
-            said[keyword] = text.decode("latin-1").encode() if keyword == COMMENT and kind != b"iTXt" else text
+        elif kind in TEXT and keyword == XMP:
+            said[XMP] = xmp.joined(said[XMP], text_of(kind, body)) if XMP in said else text_of(kind, body)
+        elif kind in TEXT and keyword == COMMENT and COMMENT not in said:
+            said[COMMENT] = text_of(kind, body) if kind == b"iTXt" else text_of(kind, body).decode("latin-1").encode()
         elif kind in TEXT and keyword.startswith((b"exif:thumbnail:", b"exif:Orientation")):
             continue
         elif kind[:1].islower() and kind[3:].islower() and kind not in (b"eXIf", b"pHYs"):  # marked safe to copy
@@ -134,7 +135,7 @@ def described(said: Metadata) -> Iterator[Chunk]:
 
 def coded(pixels: NDArray) -> tuple[bytes, bytes]:
     """The header and the compressed rows."""
-    pixels = np.ascontiguousarray(converted(pixels, np.uint16) if pixels.dtype.kind == "f" else pixels)
+    pixels = converted(pixels, np.uint16) if pixels.dtype.kind == "f" else pixels.copy()  # with the usual strides
     effort = {"strategy": imagecodecs.PNG.STRATEGY.RLE, "filter": imagecodecs.PNG.FILTER.PAETH}
     parts = list(chunks(bytes(imagecodecs.png_encode(pixels, 1, **effort))))
     return parts[0][1], b"".join(x for kind, x in parts if kind == b"IDAT")

@@ -2,6 +2,8 @@
 
 import io
 import itertools
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import imagecodecs
@@ -9,9 +11,9 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 from PIL import Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 
-from ..metadata import Metadata, exif, photoshop
+from ..metadata import Metadata, exif, photoshop, resolution
 from ..metadata.directories import Structure
 from ..photo import Header, Photo
 from ..pixels import Unsupported, colours, converted, full_scale, inks_to_srgb, straightened, upright, widened
@@ -19,6 +21,7 @@ from . import module
 
 DESCRIPTION, INK_SET, DNG_VERSION = 270, 332, 50706
 OVERSHOOT = 0.25  # of floats past 0 and 1, as resampling and sharpening leave it
+PER_INCH = {RESUNIT.INCH: 1, RESUNIT.CENTIMETER: 2.54}
 COLOURS = {
     **dict.fromkeys([PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.PALETTE], 1),
     **dict.fromkeys([PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR], 3),
@@ -46,12 +49,15 @@ def metadata_of(tiff: Structure, tree: exif.Tree) -> Metadata:
 
 
 def decode(data: bytes, page: Any) -> Photo:
-    if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)), default=0) > len(data):
+    end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)), default=0)
+    if end > len(data) and page.compression != COMPRESSION.NONE:  # some codecs would fill in the rest
         raise EOFError("the file ends before its pixels do")
     tree = exif.tree_of(tiff := Structure(data))
     if page.is_shaped or page.is_imagej or page.is_ome:  # programs' accounts of the old layout
         tree[exif.ROOT].pop(DESCRIPTION, None)
     metadata, count = metadata_of(tiff, tree), COLOURS.get(page.photometric, 0)
+    with suppress(ArithmeticError, TypeError, ValueError, KeyError):  # no unit, or damaged tags
+        metadata = replace(metadata, dpi=resolution(*(x * PER_INCH[page.resolutionunit] for x in page.resolution)))
     is_jpeg = page.compression == COMPRESSION.JPEG and page.planarconfig == 1
     if not count or page.compression == COMPRESSION.OJPEG or (page.photometric == PHOTOMETRIC.YCBCR and not is_jpeg):
         return Photo(by_libtiff(data, page)[None], metadata)

@@ -18,9 +18,9 @@ GEOTIFF = (33550, 33922, 34264, 34735, 34736, 34737)
 STORAGE = {
     *range(254, 267), STRIPS, *range(277, 282), 284, *range(288, 294), 297, 317, *range(320, 326), 330,  # TIFF's
     *range(332, 348), 400, *range(512, 533), *range(32995, 32999), 37724, 42112, 42113, 50674,  # its extensions'
-    33421, 33422, 37398, *range(50706, 50735), *range(50736, 53000),  # raw files', apart from a serial number
+    33421, 33422, 37398, *range(50706, 53000),  # raw files'
     XMP, IPTC, PHOTOSHOP, ICC,
-}  # fmt: skip
+} - {50708, 50709, 50735, 50736, 50827}  # which name the camera, the lens and the original  # fmt: skip
 FARTHEST_NOTE = (
     1 << 20
 )  # cameras put theirs near the start; keeping a later one in its place would take that many zeros

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 
+SIGNATURES = (b"8BIM", b"AgHg", b"DCSR", b"MeSa", b"PHUT")  # Photoshop's, Lightroom's and others'
 IPTC = 0x404
 COPIES = (0x409, 0x40C, 0x40F, 0x422, 0x423, 0x424)  # thumbnails, and second copies of the profile, EXIF and XMP
 
@@ -10,7 +11,7 @@ COPIES = (0x409, 0x40C, 0x40F, 0x422, 0x423, 0x424)  # thumbnails, and second co
 def resources(data: bytes) -> Iterator[tuple[int, bytes, bytes]]:
     """Each one's number, its content, and all of its bytes."""
     at = 0
-    while data[at : at + 4] == b"8BIM" and at + 12 <= len(data):
+    while data[at : at + 4] in SIGNATURES and at + 12 <= len(data):
         start = at + 12 + data[at + 6] // 2 * 2
         end = start + int.from_bytes(data[start - 4 : start])
         yield int.from_bytes(data[at + 4 : at + 6]), data[start:end], data[at:end] + bytes((end - at) % 2)

@@ -71,7 +71,9 @@ class Clip:
                 if (container := container_of(self.path)) is None:
                     raise Unsupported("it is not an MP4, MOV or MKV file, or its header is damaged")
                 options = {"export_xmp": "1"} if container == "mov" else {}
-                file = stack.enter_context(av.open(str(self.path.absolute()), format=container, container_options=options))
+                file = stack.enter_context(
+                    av.open(str(self.path.absolute()), format=container, container_options=options)
+                )
                 if len(streams := [x for x in file.streams.video if not is_cover(x)]) != 1:
                     raise Unsupported(f"it holds {len(streams)} videos" if streams else "it holds no video")
                 if streams[0].codec_context is None:
