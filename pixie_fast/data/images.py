@@ -79,9 +79,9 @@ def load(path: Path, whole: bool = False) -> Photo:
             from . import colour
 
             said = replace(said, implied_icc=colour.profile(colour.ADOBE_RGB, 563 / 256))
-        profiles = {x: b"" for x in ("icc", "implied_icc") if not describes(getattr(said, x), grey=channels < 3)}
-        frames = photo.frames if header.upright else upright(photo.frames, orientation)
-        return replace(photo, frames=np.require(frames, requirements="CW"), metadata=replace(said, **profiles))
+        icc, implied = (x * describes(x, grey=channels < 3) for x in (said.icc, said.implied_icc))
+        frames = np.require(photo.frames if header.upright else upright(photo.frames, orientation), None, ["C", "W"])
+        return replace(photo, frames=frames, metadata=replace(said, icc=icc, implied_icc=implied))
 
 
 def read(path: Path) -> Pixels:

@@ -67,12 +67,21 @@ def straightened(pixels: NDArray) -> NDArray:
     return np.concatenate([straight if scale == 1 else straight.round(), alpha], axis=-1).astype(pixels.dtype)
 
 
+def over(top: NDArray, under: NDArray) -> NDArray:
+    """Lays one picture of integers, with straight alpha, over another."""
+    scale = np.float32(full_scale(top.dtype))
+    above = top[..., -1:] / scale
+    below = under[..., -1:] / scale * (1 - above)
+    mixed = (top[..., :-1] * above + under[..., :-1] * below) / np.maximum(above + below, 1e-9)
+    return np.concatenate([mixed, scale * (above + below)], axis=-1).round().astype(top.dtype)
+
+
 def widened(samples: NDArray, bits: int) -> NDArray:
     """Samples of any number of bits, in the full range of 8 bits if they fit, or else of 16."""
     dtype = np.dtype(np.uint8 if bits <= 8 else np.uint16)
     if bits == 8 * dtype.itemsize:
         return samples.astype(dtype, copy=False)
-    return (samples * np.float32(full_scale(dtype) / (2**bits - 1))).round().astype(dtype)
+    return ((samples & (2**bits - 1)) * np.float32(full_scale(dtype) / (2**bits - 1))).round().astype(dtype)
 
 
 def converted(pixels: NDArray, dtype: DTypeLike) -> NDArray:

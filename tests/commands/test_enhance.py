@@ -265,7 +265,12 @@ def test_writers_of_one_path_take_turns(replace, tmp_path):
 
 
 def test_what_a_killed_writer_left_is_cleared(tmp_path):
-    script = "import os, pathlib; from pixie_fast.data import files\nwith files.staged(pathlib.Path(os.environ['A'])): os._exit(0)"
+    script = """
+import os, pathlib
+from pixie_fast.data import files
+with files.staged(pathlib.Path(os.environ["A"])):
+    os._exit(0)
+"""
     python("-c", script, A=str(tmp_path / "a"))
     assert os.listdir(tmp_path) and not (tmp_path / "a").exists()
     with files.staged(tmp_path / "a"):

@@ -3,6 +3,7 @@
 import resource
 import struct
 
+import av
 import imagecodecs
 import numpy as np
 import pytest
@@ -174,7 +175,8 @@ TIFFS = {  # what is stored, how, and what it means
     "double, with overshoot": (np.where(RAMP == 255, 1.02, np.where(RAMP, RAMP / 255, -0.01)), {}, RAMP),
     "palette": (RAMP, {"colormap": TABLE}, np.dstack([RAMP, 0 * RAMP, 255 - RAMP])),
     "planes": (np.moveaxis(RGB, 2, 0), {"photometric": "rgb", "planarconfig": "separate"}, RGB),
-    "tiles, big": (RGB * np.uint16(257), {"photometric": "rgb", "tile": (16, 16), "bigtiff": True, "byteorder": ">"}, RGB),
+    "tiles": (RGB * np.uint16(257), {"photometric": "rgb", "tile": (16, 16), "byteorder": ">"}, RGB),
+    "BigTIFF": (RGB, {"photometric": "rgb", "bigtiff": True}, RGB),
     "a channel that is not alpha": (np.dstack([RGB, 0 * RAMP]), {"photometric": "rgb", "extrasamples": [0]}, RGB),
     "inks, 16 bits": (np.dstack([255 - RGB, 0 * RAMP]) * np.uint16(257), {"photometric": "separated"}, RGB),
     **{name: (RGB, {"photometric": "rgb", "compression": name}, RGB) for name in ("zstd", "lzma", "lzw", "packbits")},
@@ -190,9 +192,33 @@ def test_what_a_tiffs_samples_mean(name, tmp_path):
         assert_reads_as(file, np.broadcast_to(np.atleast_3d(want), (4, 4, 3)), within=0.1)
 
 
-def test_a_lab_tiff(tmp_path):
-    Image.new("LAB", (4, 4), (128, 128, 128)).save(tmp_path / "a.tif")
-    assert_reads_as(tmp_path / "a.tif", np.full((4, 4, 3), 119), within=9)
+@pytest.mark.parametrize(("photometric", "zero"), [("cielab", 0), ("icclab", 128)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_lab_tiff(photometric, zero, dtype, tmp_path):
+    lab, most = np.array([[[50.2, 0, 0], [60, -20, 31]]]), np.iinfo(dtype).max
+    stored = np.dstack([lab[..., :1] * most / 100, (lab[..., 1:] + zero) % 256 * (most + 1) / 256])
+    tifffile.imwrite(tmp_path / "a.tif", stored.round().astype(dtype), photometric=photometric)
+    assert_reads_as(tmp_path / "a.tif", [[[119, 119, 119], [123, 154, 88]]], within=1)
+
+
+@pytest.mark.parametrize("extent", ["full", "limited"])
+def test_a_grey_avif(extent, tmp_path):
+    grey = write(tmp_path / "a.avif", picture(0)[..., 0] // 4, range=extent, quality=100)
+    np.testing.assert_allclose(images.load(grey).pixels[..., 0], picture(0)[..., 0] // 4, atol=1)
+
+
+@pytest.mark.parametrize("disposal", [0, 1, 2])
+@pytest.mark.parametrize("blend", [0, 1])
+def test_a_pngs_frames_are_laid_over_each_other(disposal, blend, tmp_path):
+    frames = np.repeat(np.dstack([RGB, RAMP.T | 1])[None], 4, axis=0)
+    frames[1, :2, 1:], frames[2, 1:3, :2], frames[3, 3] = (200, 0, 9, 100), (0, 90, 0, 200), (1, 2, 3, 255)
+    options = {"disposal": disposal, "blend": blend, "duration": 10}
+    path = write(
+        tmp_path / "a.png", frames[0], save_all=True, append_images=[*map(Image.fromarray, frames[1:])], **options
+    )
+    with av.open(path) as saved:
+        shown = [x.to_ndarray(format="rgba") for x in saved.decode(video=0)]
+    np.testing.assert_allclose(images.load(path).frames, shown, atol=2)
 
 
 @pytest.mark.parametrize(

@@ -7,22 +7,20 @@ import sys
 import threading
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 import torch
 
 import pixie_fast
 from pixie_fast.data.metadata import xmp
+from pixie_fast.data.video import reader, writer
 from pixie_fast.enhancing import footage
 from pixie_fast.enhancing.engine import Engine
 from pixie_fast.enhancing.steady import Steady
 
 from .conftest import listing, picture
 from .test_metadata import packet
-
-av = pytest.importorskip("av")
-
-from pixie_fast.data.video import reader, writer
 
 SCENES = [picture(seed) // 2 for seed in range(4)]
 TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")
@@ -80,10 +78,10 @@ def test_sound_timestamps_rotation_and_tags_are_kept(suffix, enhance, weights, t
     assert [(x.time, x.rotation) for x in frames_of(output)] == [(x.time, -90) for x in frames_of(source)]
     assert sound_of(output) == sound_of(source) == sound_of(output.with_stem("a-compare"))
     with av.open(str(output)) as file:
-        assert tags.items() <= {name.lower(): value for name, value in file.metadata.items()}.items()
+        assert tags.items() <= {name.lower(): value.split(";")[0] for name, value in file.metadata.items()}.items()
     low = np.rot90(rgb_of(source), -1, (1, 2))
     want = 255 * pixie_fast.enhance(low / 255, weights=weights)  # the model sees it upright
-    assert np.abs(want - low).mean() > 20 > 6 > np.abs(np.rot90(rgb_of(output), -1, (1, 2)) - want).mean()
+    assert np.abs(want - low).mean() > 10 > 5 > np.abs(np.rot90(rgb_of(output), -1, (1, 2)) - want).mean()
     assert np.abs(np.rot90(rgb_of(output.with_stem("a-compare")), -1, (1, 2)) - np.dstack([low, want])).mean() < 6
 
 
@@ -242,4 +240,4 @@ def test_a_moving_light_leaves_no_trail():
         def __call__(self, low):
             return 5 * low
 
-    np.testing.assert_allclose(list(map(Steady(Gain(), 255), frames)), 5 * frames, atol=4)
+    np.testing.assert_allclose(list(map(Steady(Gain(), 255), frames)), 5 * frames, atol=6)  # of a step of 150

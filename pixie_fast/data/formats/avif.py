@@ -4,13 +4,14 @@ import io
 import struct
 
 import imagecodecs
+import numpy as np
 from numpy.typing import NDArray
 from PIL import ImageSequence
 from PIL.AvifImagePlugin import AvifImageFile
 
 from ..metadata import exif
 from ..photo import Header, Photo
-from ..pixels import widened
+from ..pixels import converted, widened
 from . import heic, pillow
 
 
@@ -20,16 +21,25 @@ def open_(data: bytes) -> Header:
 
     def decode() -> Photo:
         frames = imagecodecs.avif_decode(data).reshape(image.n_frames, image.height, image.width, -1)
+        frames = widened(frames, file.info["bit_depth"])
+        if frames.shape[3] < 3:
+            frames = in_full_range(frames, np.asarray(image.convert("L")))
         if file.size[:: -1 if orientation > 4 else 1] != image.size:
             frames = cropped(frames, data)
         shown = ImageSequence.Iterator(image) if image.n_frames > 1 else ()
         durations = tuple(x.info["duration"] for x in shown if x.load())
-        frames = widened(frames, file.info["bit_depth"])
         return Photo(frames, heic.metadata_of(file), durations, left_out=heic.left_out(file, data))
 
-    return heic.header(file, decode, frames=image.n_frames, orientation=orientation)._replace(
-        width=image.width, height=image.height
-    )
+    return heic.header(file, image.size, decode)._replace(frames=image.n_frames, orientation=orientation)
+
+
+def in_full_range(frames: NDArray, shown: NDArray) -> NDArray:
+    """imagecodecs gives grey as it is stored, and does not say if that is from 16 to 235. Pillow's 8 bits show it."""
+    stored = converted(frames[..., 0], np.float32)
+    expanded = ((255 * stored - 16) / 219).clip(0, 1)
+    if np.abs(255 * expanded[0] - shown).mean() < np.abs(255 * stored[0] - shown).mean():
+        return np.concatenate([converted(expanded, frames.dtype)[..., None], frames[..., 1:]], axis=-1)
+    return frames
 
 
 def cropped(frames: NDArray, data: bytes) -> NDArray:

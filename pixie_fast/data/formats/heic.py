@@ -1,6 +1,7 @@
 """HEIC, through libheif, which applies the container's rotation. Only encoders under the GPL could write it."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,9 @@ def left_out(file: Any, data: bytes) -> tuple[str, ...]:
     return tuple(what for what, present in found.items() if present)
 
 
-def header(file: Any, decode: Any, **more: Any) -> Header:
+def header(file: Any, size: tuple[int, int], decode: Callable[[], Photo]) -> Header:
     transfer = file.info.get("nclx_profile", {}).get("transfer_characteristics", 0)
-    return Header(*file.size, decode, deep=file.info["bit_depth"] > 8, alpha=file.has_alpha, transfer=transfer, **more)
+    return Header(*size, decode, deep=file.info["bit_depth"] > 8, alpha=file.has_alpha, transfer=transfer)
 
 
 def open_(data: bytes) -> Header:
@@ -48,4 +49,4 @@ def open_(data: bytes) -> Header:
         pixels = straightened(pixels) if file.premultiplied_alpha else pixels
         return Photo(pixels[None], metadata_of(file), left_out=left_out(file, data))
 
-    return header(file, decode, orientation=metadata_of(file).orientation(), upright=True)
+    return header(file, file.size, decode)._replace(upright=True)

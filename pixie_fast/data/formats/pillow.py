@@ -17,7 +17,7 @@ def pixels_of(image: Image.Image) -> NDArray:
     return np.atleast_3d(np.asarray(plain(image)))[None]
 
 
-def animation(image: Image.Image, metadata: Metadata, plays: int, first: int = 0) -> Photo:
+def animation(image: Image.Image, metadata: Metadata, plays: int) -> Photo:
     """Each frame as it is shown. A still picture has one."""
     frames, durations = [], []
     for frame in ImageSequence.Iterator(image):
@@ -25,7 +25,7 @@ def animation(image: Image.Image, metadata: Metadata, plays: int, first: int = 0
         durations.append(frame.info.get("duration", 0))
     if len({x.shape for x in frames}) > 1:
         frames = [pixels_of(to_pillow(x[0]).convert("RGBA")) for x in frames]
-    return Photo(np.concatenate(frames[first:]), metadata, tuple(durations[first:]), plays)
+    return Photo(np.concatenate(frames), metadata, tuple(durations), plays)
 
 
 def metadata_of(image: Image.Image) -> Metadata:

@@ -1,22 +1,19 @@
 """PNG, still or animated. libpng codes the pixels, since Pillow has no 16-bit colour."""
 
-import io
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
 
 import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
-from PIL.PngImagePlugin import PngImageFile
 
 from .. import colour
 from ..metadata import Metadata, exif, photoshop, resolution, xmp
 from ..photo import Header, Photo
-from ..pixels import converted
-from . import pillow
+from ..pixels import converted, over
 
 Chunk = tuple[bytes, bytes]
 
@@ -34,25 +31,50 @@ def chunks(data: bytes) -> Iterator[Chunk]:
         at += size + 12
 
 
+def file_of(parts: Iterable[Chunk]) -> bytes:
+    return SIGNATURE + b"".join(
+        struct.pack(">I4s", len(x), kind) + x + struct.pack(">I", zlib.crc32(x, zlib.crc32(kind)))
+        for kind, x in [*parts, (b"IEND", b"")]
+    )
+
+
 def open_(data: bytes) -> Header:
     found = [chunk for chunk in chunks(data) if chunk[0] not in (b"IDAT", b"fdAT")]
-    named, delays = dict(found[::-1]), [struct.unpack_from(">HH", x, 20) for kind, x in found if kind == b"fcTL"]
-    width, height, bits = struct.unpack_from(">IIB", named[b"IHDR"])
-    count, plays = struct.unpack(">II", named[b"acTL"]) if b"acTL" in named and delays else (0, 0)
+    named, count = dict(found[::-1]), sum(kind == b"fcTL" for kind, _ in found)
+    declared, plays = struct.unpack(">II", named.get(b"acTL", bytes(8)))
 
     def decode() -> Photo:
-        if not count:
+        if not declared or not count:
             return Photo(np.atleast_3d(imagecodecs.png_decode(data))[None], metadata_of(found))
-        if bits == 16:
-            frames = imagecodecs.apng_decode(data)
-            frames = frames.reshape(-1, height, width, frames.shape[-1] if named[b"IHDR"][9] else 1)
-        else:
-            frames = pillow.animation(PngImageFile(io.BytesIO(data)), Metadata(), plays).frames
-        durations = tuple(1000 * top / (bottom or 100) for top, bottom in delays)
-        stand_in = ("a still for viewers that do not animate",) * (len(frames) > len(delays))
-        return Photo(frames[-len(delays) :], metadata_of(found), durations, plays, stand_in)
+        if count < declared:
+            raise EOFError(f"it has {count} of its {declared} frames")
+        frames, durations = zip(*animation(data, named), strict=True)
+        return Photo(np.stack(frames), metadata_of(found), durations, plays)
 
-    return Header(width, height, decode, max(count, len(delays), 1), transfer=named.get(b"cICP", b"\0\0")[1])
+    transfer = named.get(b"cICP", b"").ljust(2, b"\0")[1]
+    width, height = struct.unpack_from(">II", named[b"IHDR"])
+    return Header(width, height, decode, max(count, 1), transfer=transfer)
+
+
+def animation(data: bytes, named: dict[bytes, bytes]) -> Iterator[tuple[NDArray, float]]:
+    """Each frame as it is shown, and for how long. Of the libraries, none lays 16-bit frames over each other."""
+    frames: list[tuple[bytes, list[Chunk]]] = []
+    for kind, content in chunks(data):
+        if kind == b"fcTL":
+            frames.append((content, [(x, named[x]) for x in (b"PLTE", b"tRNS") if x in named]))
+        elif kind in (b"IDAT", b"fdAT") and frames:  # a picture before the first frame is for old viewers
+            frames[-1][1].append((b"IDAT", content[4:] if kind == b"fdAT" else content))
+    canvas, sides = None, struct.unpack_from(">II", named[b"IHDR"])[::-1]
+    for control, parts in frames:
+        width, height, left, top, delay, rate, disposal, is_blended = struct.unpack_from(">4I2H2B", control, 4)
+        if top + height > sides[0] or left + width > sides[1]:
+            raise ValueError("a frame lies outside the picture")
+        patch = np.atleast_3d(imagecodecs.png_decode(file_of([(b"IHDR", control[4:12] + named[b"IHDR"][8:]), *parts])))
+        canvas = np.zeros((*sides, patch.shape[2]), patch.dtype) if canvas is None else canvas
+        region = canvas[top : top + height, left : left + width]
+        before, region[:] = region.copy(), over(patch, region) if is_blended and patch.shape[2] in (2, 4) else patch
+        yield canvas.copy(), 1000 * delay / (rate or 100)
+        region[:] = (region, 0, before)[disposal]
 
 
 def inflated(data: bytes) -> bytes:
@@ -153,7 +175,4 @@ def encode(photo: Photo) -> bytes:
             place = struct.pack(">I8s8xHH2x", max(2 * index - 1, 0), header[:8], *seconds.as_integer_ratio())
             pixels = (b"fdAT", struct.pack(">I", 2 * index) + coded(frame)[1]) if index else (b"IDAT", rows)
             parts += [(b"fcTL", place), pixels]
-    return SIGNATURE + b"".join(
-        struct.pack(">I4s", len(x), kind) + x + struct.pack(">I", zlib.crc32(x, zlib.crc32(kind)))
-        for kind, x in [*parts, (b"IEND", b"")]
-    )
+    return file_of(parts)

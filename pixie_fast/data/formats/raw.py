@@ -66,7 +66,7 @@ def metadata_of(data: bytes, raw: "rawpy.RawPy") -> Metadata:
             tree[exif.EXIF].setdefault(exif.MAKER_NOTE, Field(UNDEFINED, private.value[20 : 14 + size], at))
     else:  # Fujifilm and Panasonic describe the photo in its preview
         with suppress(rawpy.LibRawError, SyntaxError):
-            said = jpeg.metadata_of(jpeg.File(io.BytesIO(raw.extract_thumb().data)))
+            said = jpeg.metadata_of(jpeg.File(io.BytesIO(bytes(raw.extract_thumb().data))))
         tree = exif.tree_of(source := Structure(said.exif))
     tree[exif.EXIF].pop(CFA_PATTERN, None)
     tree[exif.EXIF][exif.COLOUR_SPACE], tree[exif.INTEROPERABILITY] = source.field(SHORT, 1), {}

@@ -22,9 +22,10 @@ from . import module
 DESCRIPTION, INK_SET, DNG_VERSION = 270, 332, 50706
 OVERSHOOT = 0.25  # of floats past 0 and 1, as resampling and sharpening leave it
 PER_INCH = {RESUNIT.INCH: 1, RESUNIT.CENTIMETER: 2.54}
+LAB = (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB)
 COLOURS = {
     **dict.fromkeys([PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.PALETTE], 1),
-    **dict.fromkeys([PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR], 3),
+    **dict.fromkeys([PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, *LAB], 3),
     PHOTOMETRIC.SEPARATED: 4,
 }
 
@@ -62,13 +63,14 @@ def decode(data: bytes, page: Any) -> Photo:
     if not count or page.compression == COMPRESSION.OJPEG or (page.photometric == PHOTOMETRIC.YCBCR and not is_jpeg):
         return Photo(by_libtiff(data, page)[None], metadata)
     if page.samplesperpixel < count or page.tags.valueof(INK_SET, 1) != 1:
-        raise Unsupported("its channels are not grey, RGB or CMYK")
+        raise Unsupported("its channels are not grey, RGB, Lab or CMYK")
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [planes, H, W, samples in each]
     samples = np.moveaxis(planes, 0, -1).reshape(*planes.shape[1:3], -1)
     kinds = page.extrasamples or (EXTRASAMPLE.UNASSALPHA,) * (samples.shape[2] == count + 1)
     alphas = [count + i for i, kind in enumerate(kinds) if kind != EXTRASAMPLE.UNSPECIFIED][:1]
     left_out = ("further channels",) * (samples.shape[2] > count + len(alphas))
-    pixels = scaled(samples[..., [*range(count), *alphas]] if left_out else samples, page.bitspersample)
+    bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # tifffile has widened RGB565
+    pixels = scaled(samples[..., [*range(count), *alphas]] if left_out else samples, bits)
     if alphas and kinds[alphas[0] - count] == EXTRASAMPLE.ASSOCALPHA:
         pixels = straightened(pixels)
     if page.photometric == PHOTOMETRIC.MINISWHITE:
@@ -79,12 +81,15 @@ def decode(data: bytes, page: Any) -> Photo:
         pixels = np.dstack([rgb[samples[..., 0].astype(np.intp)], pixels[..., 1:]])
     elif page.photometric == PHOTOMETRIC.SEPARATED:
         pixels = np.dstack([from_inks(pixels[..., :4], metadata.icc), pixels[..., 4:]])
+    elif page.photometric in LAB:
+        pixels = np.dstack([from_lab(pixels[..., :3], page.photometric == PHOTOMETRIC.CIELAB), pixels[..., 3:]])
+        metadata = replace(metadata, icc=b"")
     return Photo(pixels[None], metadata, left_out=left_out)
 
 
 def by_libtiff(data: bytes, page: Any) -> NDArray:
-    """Lab, YCbCr and LogLuv, as RGB. It applies the flips of an orientation, so they are undone."""
-    if page.photometric not in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB, PHOTOMETRIC.LOGL, PHOTOMETRIC.LOGLUV):
+    """YCbCr and LogLuv, as RGB. It applies the flips of an orientation, so they are undone."""
+    if page.photometric not in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.LOGL, PHOTOMETRIC.LOGLUV):
         raise Unsupported(f"its colour mode, {getattr(page.photometric, 'name', page.photometric)}, is not supported")
     pixels = imagecodecs.tiff_decode(data, page.index, asrgb=True)[..., :3]
     return upright(pixels, (int(page.tags.valueof(exif.ORIENTATION, 1)) - 1) % 4 + 1)
@@ -96,10 +101,19 @@ def from_inks(inks: NDArray, profile: bytes) -> NDArray:
     return converted(np.asarray(inks_to_srgb(image)), inks.dtype)
 
 
-def scaled(samples: NDArray, bits: int | tuple[int, ...]) -> NDArray:
+def from_lab(samples: NDArray, is_signed: bool) -> NDArray:
+    """To sRGB. libtiff's own conversion leaves the white of D50, which is yellow there."""
+    unit = converted(samples, np.float32)
+    opposed = (unit[..., 1:] * (255 if samples.dtype == np.uint8 else 65535 / 256) + 128 * is_signed) % 256 - 128
+    lab, profiles = np.dstack([100 * unit[..., :1], opposed]), map(imagecodecs.cms_profile, ("lab4", "srgb"))
+    rgb = imagecodecs.cms_transform(lab, *profiles, colorspace="lab", outcolorspace="rgb", outdtype="uint16", intent=1)
+    return converted(rgb, samples.dtype)
+
+
+def scaled(samples: NDArray, bits: int) -> NDArray:
     """To uint8, uint16 or float32. A file whose white cannot be told is refused."""
     if samples.dtype.kind in "bu" and samples.dtype.itemsize <= 2:
-        return widened(samples, bits if isinstance(bits, int) else 8)  # tifffile has widened RGB565
+        return widened(samples, bits)
     if samples.dtype.kind == "c":
         raise Unsupported("its samples are complex numbers")
     least, most = samples.min(), samples.max()
@@ -111,7 +125,7 @@ def scaled(samples: NDArray, bits: int | tuple[int, ...]) -> NDArray:
         raise Unsupported(f"its {samples.dtype} samples span [{least}, {most}], so their black and white are unknown")
     if samples.dtype.itemsize > 2 and most < 2**16:  # as Pillow saves its mode I
         return samples.astype(np.uint16)
-    return (samples * (65535 / (2 ** (int(bits) - (samples.dtype.kind == "i")) - 1))).round().astype(np.uint16)
+    return (samples * (65535 / (2 ** (bits - (samples.dtype.kind == "i")) - 1))).round().astype(np.uint16)
 
 
 def encode(photo: Photo) -> bytes:

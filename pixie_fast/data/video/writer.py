@@ -59,6 +59,8 @@ class Writer:
 
     def tags(self, tags: dict[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in tags.items() if not NOT_COPIED.fullmatch(name)}
+        if "creation_time" in kept:  # a file that has it twice gives both
+            kept["creation_time"] = kept["creation_time"].partition(";")[0]
         return {name: value for name, value in kept.items() if not (self.strip_gps and POSITION.search(name))}
 
     def add_video(self, source: Any, width: int, height: int) -> Any:
