@@ -1,5 +1,6 @@
 """What reading and writing files adds to the model's time, and the rate that they could sustain without it."""
 
+import itertools
 import sys
 import tempfile
 import time
@@ -18,9 +19,10 @@ from PIL import Image
 
 from bench.commands import photo, photos
 from pixie_fast.core import devices
-from pixie_fast.enhancing import api, footage, plan, run
+from pixie_fast.enhancing import api, plan, run
 from pixie_fast.enhancing.engine import Engine
 from pixie_fast.enhancing.options import Options
+from pixie_fast.enhancing.steady import Steady
 
 Step = Callable[[Any, Any], Any]
 
@@ -43,11 +45,12 @@ def clip(folder: Path, frames: int) -> Path:
     return path
 
 
-CASES: dict[str, tuple[int, Callable[[Path], Path]]] = {  # each with its number of pictures
-    "16 JPEGs of 600 x 400": (16, lambda folder: photos(folder / "in", 16, 600, 400, "jpg")),
-    "16 PNGs of 600 x 400": (16, lambda folder: photos(folder / "in", 16, 600, 400, "png")),
-    "a HEIC of 4032 x 3024": (1, heic),
-    "8 frames of 1920 x 1080": (8, lambda folder: clip(folder, 8)),
+# How each input is made, and how many pictures it has with the model and without it.
+CASES: dict[str, tuple[Callable[[Path, int], Path], int, int]] = {
+    "JPEGs of 600 x 400": (lambda folder, count: photos(folder / "in", count, 600, 400, "jpg"), 8, 200),
+    "PNGs of 600 x 400": (lambda folder, count: photos(folder / "in", count, 600, 400, "png"), 8, 200),
+    "a HEIC of 4032 x 3024": (lambda folder, count: heic(folder), 1, 1),
+    "a clip of 1920 x 1080": (clip, 4, 120),
 }
 
 
@@ -59,12 +62,10 @@ def timed(source: Path, engine: Engine) -> tuple[float, float]:
     return time.perf_counter() - start[0], time.process_time() - start[1]
 
 
-def measure(source: Path, engine: Engine) -> tuple[float, float, float]:
-    """The whole run, the model's calls in it, and the core-seconds of a run that replays the model's results."""
+def measure(short: Path, long: Path, engine: Engine) -> tuple[float, float, float]:
+    """A whole run, the model's calls in it, and the core-seconds of a longer run that only repeats their results."""
+    owner = Steady if short.suffix == ".mp4" else Engine  # beside a GPU, a clip is steadied there too
     spent, results = [], []
-
-    def recorded(step: Step) -> Step:
-        return lambda self, pixels: results.append(result := step(self, pixels)) or result  # type: ignore[func-returns-value]
 
     def clocked(self: Engine, images: Any, call: Step = Engine.__call__) -> Any:
         start = time.perf_counter()
@@ -72,24 +73,27 @@ def measure(source: Path, engine: Engine) -> tuple[float, float, float]:
         spent.append(time.perf_counter() - start)
         return result
 
-    owner = footage.Steady if source.suffix == ".mp4" else Engine  # on a GPU, a clip is steadied there too
-    with mock.patch.object(Engine, "__call__", clocked), mock.patch.object(owner, "__call__", recorded(owner.__call__)):
-        whole = timed(source, engine)[0]
-    with mock.patch.object(owner, "__call__", lambda self, pixels: results.pop(0)):
-        return whole, sum(spent), timed(source, engine)[1]
+    with mock.patch.object(Engine, "__call__", clocked):
+
+        def recorded(self: Any, pixels: Any, call: Step = owner.__call__) -> Any:
+            results.append(call(self, pixels))
+            return results[-1]
+
+        with mock.patch.object(owner, "__call__", recorded):
+            whole = timed(short, engine)[0]
+    repeated = itertools.cycle(results)
+    with mock.patch.object(owner, "__call__", lambda self, pixels: next(repeated)):
+        return whole, sum(spent), timed(long, engine)[1]
 
 
 def main(only: Annotated[str, typer.Argument(help="Only the rows whose name has this text.")] = "") -> None:
     engine = Engine(api.load(None, devices.choose("cpu")))
-    print(f"{'':26}{'whole':>9}{'model':>9}{'added':>8}{'files, core-seconds':>21}{'pictures a second a core':>26}")
-    for name, (count, make) in CASES.items():
+    print(f"{'':24}{'whole, s':>10}{'model, s':>10}{'added':>8}{'core-ms of files for each picture':>36}")
+    for name, (make, few, many) in CASES.items():
         if only in name:
-            with tempfile.TemporaryDirectory() as scratch:
-                whole, model, files = measure(make(Path(scratch)), engine)
-            print(
-                f"{name:26}{whole:9.2f}{model:9.2f}{whole / model - 1:8.1%}{files:21.2f}{count / files:26.1f}",
-                flush=True,
-            )
+            with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+                whole, model, files = measure(make(Path(first), few), make(Path(second), many), engine)
+            print(f"{name:24}{whole:10.2f}{model:10.2f}{whole / model - 1:8.1%}{1e3 * files / many:36.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ..enhancing import failures
 from . import enhance, evaluate, train, tune
 
 app = typer.Typer(
@@ -39,5 +40,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="pixie-fast")
-    except (OSError, ValueError, FloatingPointError, MemoryError) as error:
-        sys.exit(f"Error: {error}")
+    except Exception as error:
+        if (message := failures.explained(error)) is None:
+            raise
+        sys.exit(f"Error: {message}")

@@ -1,6 +1,5 @@
 """ICC profiles for the colour spaces that files name in other ways."""
 
-import imagecodecs
 import numpy as np
 
 Chromaticities = tuple[float, ...]  # x and y of white, red, green and blue
@@ -26,6 +25,8 @@ GAMMAS = {4: 2.2, 5: 2.8, 8: 1.0, 17: 2.6}
 
 def profile(chromaticities: Chromaticities, gamma: float | None = None) -> bytes:
     """With no `gamma`, it has sRGB's curve."""
+    import imagecodecs  # which the model's users may lack
+
     white, *primaries = ((*chromaticities[i : i + 2], 1.0) for i in range(0, 8, 2))
     x = np.linspace(0, 1, 1024)
     curve = np.where(x <= 0.04045, x / 12.92, ((x + 0.055) / 1.055) ** 2.4)

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 
 class AlreadyWritten(Exception):
-    pass
+    """There is nothing left to write."""
 
 
 def is_hidden(name: str) -> bool:

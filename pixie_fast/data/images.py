@@ -1,6 +1,7 @@
 """Reads picture files, for every command."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from . import files, formats
+from . import colour, files, formats
 from .metadata import exif
 from .photo import HDR_TRANSFERS, Header, Photo
 from .pixels import Pixels, Unsupported, colours, describes, full_scale, upright
 
 MOST_PIXELS = 250_000_000
 MOST_FRAMES, MOST_ANIMATED_PIXELS = 10_000, 1_000_000_000  # an animation is held in memory
+DECODING_BYTES = 16  # for each pixel, in the copies that decoders make
 EXPORTS = ("jpeg", "png", "tiff", "bmp", "webp")
 
 for library in ("tifffile", "imagecodecs"):  # they log flaws that they pass over, without the file's name
@@ -37,10 +39,9 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
-        plain = isinstance(error, Unsupported) or (isinstance(error, OSError) and error.filename)
-        raise ValueError(
-            f"{path} cannot be read: {cause if plain else f'it is truncated or damaged ({cause})'}"
-        ) from error
+        if not isinstance(error, Unsupported) and not (isinstance(error, OSError) and error.filename):
+            cause = f"it is truncated or damaged ({cause})"
+        raise ValueError(f"{path} cannot be read: {cause}") from error
 
 
 def open_(path: Path, whole: bool = False) -> tuple[str, Header]:
@@ -52,10 +53,10 @@ def open_(path: Path, whole: bool = False) -> tuple[str, Header]:
             raise Unsupported(f"it is not a {formats.titles()} file, or its header is damaged")
         header: Header = formats.module(format).open_(path.read_bytes())
         size, pixels = f"{header.width} x {header.height}", header.width * header.height
-        if not 0 < pixels <= MOST_PIXELS:
-            raise Unsupported(
-                f"{size} is past the limit of {MOST_PIXELS // 10**6} megapixels" if pixels else "it has no pixels"
-            )
+        if pixels <= 0:
+            raise Unsupported("it has no pixels")
+        if pixels > MOST_PIXELS:
+            raise Unsupported(f"{size} is past the limit of {MOST_PIXELS // 10**6} megapixels")
         if header.frames > MOST_FRAMES or header.frames * pixels > MOST_ANIMATED_PIXELS:
             limit = f"{MOST_FRAMES} frames, or {MOST_ANIMATED_PIXELS // 10**6} megapixels in all"
             raise Unsupported(f"{header.frames} frames of {size} are past the limit of {limit}")
@@ -66,9 +67,11 @@ def open_(path: Path, whole: bool = False) -> tuple[str, Header]:
     return format, header
 
 
-def load(path: Path, whole: bool = False) -> Photo:
-    """Upright, with the metadata that is still true of it once its pixels change."""
+def load(path: Path, whole: bool = False, room: float = math.inf) -> Photo:
+    """Upright, with the metadata that is still true of it once its pixels change. It may take `room` bytes."""
     format, header = open_(path, whole)
+    if (size := DECODING_BYTES * header.frames * header.width * header.height) > room:
+        raise MemoryError(f"there is not enough memory: reading it needs about {size / 1e9:.1f} GB")
     with reading(path):
         photo = header.decode()
         said, (height, width, channels) = photo.metadata, photo.pixels.shape
@@ -76,8 +79,6 @@ def load(path: Path, whole: bool = False) -> Photo:
         stored = (height, width) if header.upright and orientation > 4 else (width, height)
         said = replace(said.turned(orientation, *stored), format=format)
         if not said.icc and not said.colour_chunks and exif.says_adobe_rgb(said.exif):
-            from . import colour
-
             said = replace(said, implied_icc=colour.profile(colour.ADOBE_RGB, 563 / 256))
         icc, implied = (x * describes(x, grey=channels < 3) for x in (said.icc, said.implied_icc))
         frames = np.require(photo.frames if header.upright else upright(photo.frames, orientation), None, ["C", "W"])

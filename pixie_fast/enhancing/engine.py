@@ -14,7 +14,7 @@ from ..model.stream import LARGE
 from ..model.trial import checked_backend
 from ..ops.routing import Route, route
 from ..reference.model import MULTIPLE
-from . import memory, replay
+from . import failures, memory, replay
 from .options import check_strength
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,7 +46,7 @@ class Engine:
             try:
                 return self.enhance(images, dtype)
             except (RuntimeError, MemoryError) as error:
-                if not memory.is_shortage(error):
+                if not failures.is_shortage(error):
                     raise
         raise self.shortage(images, dtype)
 

@@ -1,4 +1,4 @@
-"""How much memory this process may still take, and how libraries say that it ran out."""
+"""How much memory this process may still take."""
 
 import re
 from pathlib import Path
@@ -9,16 +9,6 @@ VERSIONS = {
     "": ("", "memory.max", "memory.current", ""),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-SHORTAGE = re.compile(
-    "out of memory|can(no|')t allocate memory|not enough memory|bad_alloc|can't start new thread"
-    "|could not create a primitive(?! descriptor)",  # oneDNN's words
-    re.IGNORECASE,
-)
-
-
-def is_shortage(error: BaseException) -> bool:
-    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return is_named or (isinstance(error, RuntimeError) and SHORTAGE.search(str(error)) is not None)
 
 
 def available() -> int:

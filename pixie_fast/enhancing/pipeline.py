@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..data import images
 from ..data.photo import Photo
 from ..model.stream import LARGE
-from . import writer
+from . import memory, writer
 from .engine import Engine, padded_pixels
 from .options import Options
 from .plan import Job
@@ -83,7 +83,7 @@ class Pipeline:
     def read(self, job: Job) -> Work | None:
         with self.tally.attempt(job):
             job.missing(self.options.overwrite)  # another run may have been here since
-            photo = images.load(job.source, whole=True)
+            photo = images.load(job.source, whole=True, room=memory.available())
             if self.options.strip_gps:
                 photo = replace(photo, metadata=photo.metadata.without_position())
             writer.check(job, photo)

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..data import files, formats, images, video
 
 # In a folder, these are named as unsupported; other files are no pictures or clips, and are passed over.
-OTHERS = {".exr", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga", ".avi", ".m2ts", ".mpg", ".mts", ".wmv"}
+OTHERS = {".exr", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga"}
 MEDIA = {*formats.BY_SUFFIX, *video.SUFFIXES, *OTHERS}
 WRITTEN = {suffix: name for suffix, name in formats.BY_SUFFIX.items() if formats.FORMATS[name].holds} | video.CONTAINERS
 
@@ -62,7 +62,7 @@ def default_job(source: Path, output: Path) -> Job:
     if container or (own is None and suffix in video.SUFFIXES):
         if suffix in video.CONTAINERS:
             return Job(source, output, video.CONTAINERS[suffix])
-        format, what = "matroska", f"a clip named *{suffix}"  # which holds any sound
+        format, what = "matroska", f"the container of {suffix or 'this clip'}"  # which holds any sound
     elif own == "raw":
         format, what = "tiff", "camera raw"
     elif own in ("heic", "avif"):

@@ -34,9 +34,8 @@ class Steady:
     def __call__(self, frame: NDArray) -> NDArray:
         """`[H, W, C]` of integers. It is rounded once, after the correction."""
         stored = torch.from_numpy(frame)
-        low = (
-            stored.to(self.engine.device).float().div_(self.white).clamp_(max=1).rot90(self.turns).movedim(-1, 0)[None]
-        )
+        low = stored.to(self.engine.device).float().div_(self.white).clamp_(max=1)
+        low = low.rot90(self.turns).movedim(-1, 0)[None]
         lit, count = self.engine(low), colours(frame.shape[2])
         visible = (low[:, count:] > 0).float() if count < frame.shape[2] else None
         correction = self.correction(low[:, :count], lit[:, :count], visible)
@@ -53,7 +52,8 @@ class Steady:
             self.seen, self.added = seen, added
         enough = NOISE * max(SMALLEST_CELL / side, 0.5) + SHARE * seen.mean(1, keepdim=True)
         still = (2 - (seen - self.seen).abs().mean(1, keepdim=True) / enough).clamp(0, 1)
-        still *= still.mean() > 1 - CUT
+        weight = (seen + self.seen).mean(1, keepdim=True).sqrt()  # black bars are the same in every scene
+        still *= (still * weight).sum() >= (1 - CUT) * weight.sum()
         self.seen = seen.lerp(self.seen.lerp(seen, RATE), still)
         self.added = added.lerp(self.added + (RATE * (added - self.added)).clamp(-MOST_STEP, MOST_STEP), still)
         return F.interpolate(self.added - added, low.shape[2:], mode="bilinear")
@@ -61,10 +61,8 @@ class Steady:
 
 def steadied(engine: Engine, frames: NDArray) -> NDArray:
     """An animation, `[N, H, W, C]`."""
-    steady, result = (
-        Steady(replace(engine, coarse=frames.dtype == np.uint8), full_scale(frames.dtype)),
-        np.empty_like(frames),
-    )
+    steady = Steady(replace(engine, coarse=frames.dtype == np.uint8), full_scale(frames.dtype))
+    result = np.empty_like(frames)
     for index, frame in enumerate(frames):
         result[index] = steady(frame)
     return result

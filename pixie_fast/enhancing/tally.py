@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tqdm import tqdm
 
 from ..data.files import AlreadyWritten
-from . import memory
+from . import failures
 from .plan import Job
 
 
@@ -30,13 +30,10 @@ class Tally:
             yield
         except AlreadyWritten:
             self.kept.append(job)
-        except (OSError, ValueError, MemoryError, FloatingPointError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not memory.is_shortage(error):
+        except Exception as error:
+            if (message := failures.explained(error)) is None:
                 raise
             self.failed.append(job)
-            message = str(error)
-            if memory.is_shortage(error) and "not enough memory" not in message:
-                message = "there is not enough memory"
             named = message if message.startswith(str(job.source)) else f"{job.source}: {message}"
             tqdm.write(printable(f"Error: {named}"), sys.stderr)
 

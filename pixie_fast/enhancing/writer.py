@@ -11,7 +11,7 @@ from ..data import files, formats
 from ..data.formats import FORMATS, holds
 from ..data.photo import Photo
 from ..data.pixels import colours, describes, full_scale
-from . import memory
+from . import failures
 from .plan import Job
 
 BLOCKS = {"exif": "EXIF", "xmp": "XMP", "icc": "the colour profile", "photoshop": "IPTC", "comment": "a comment"}
@@ -23,7 +23,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError) as error:
-        if memory.is_shortage(error):
+        if failures.is_shortage(error):
             raise
         raise OSError(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}") from error
 

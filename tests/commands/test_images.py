@@ -278,6 +278,11 @@ def test_an_animation_past_the_limit_is_refused_by_its_header(tmp_path, monkeypa
         images.open_(path)
 
 
+def test_a_file_that_would_not_fit_in_memory_is_not_decoded(tmp_path):
+    with pytest.raises(MemoryError, match="reading it needs"):
+        images.load(write(tmp_path / "a.png", RGB), room=100)
+
+
 def test_a_data_set_lists_an_export_and_not_its_original(tmp_path):
     for name in ("a.jpg", "a.NEF", "b.heic", "c.png", "c.avif", "d.txt"):
         (tmp_path / name).touch()

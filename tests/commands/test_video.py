@@ -125,6 +125,28 @@ def test_strip_gps(enhance, tmp_path):
     ]
 
 
+def test_subtitles_and_chapters_are_kept_without_a_drones_position(enhance, tmp_path):
+    (tmp_path / "a.srt").write_text(
+        "1\n00:00:00,000 --> 00:00:00,040\nHello\n\n2\n00:00:00,050 --> 00:00:00,090\n[latitude: 51.4]\n"
+    )
+    chapter = {"id": 1, "start": 0, "end": 80, "time_base": Fraction(1, 1000), "metadata": {"title": "One"}}
+    with (
+        av.open(clip(tmp_path / "a.mkv")) as film,
+        av.open(tmp_path / "a.srt") as text,
+        av.open(tmp_path / "b.mkv", "w") as both,
+    ):
+        both.set_chapters([chapter])
+        for source, stream in [(x, both.add_stream_from_template(x.streams[0])) for x in (film, text)]:
+            for item in filter(lambda item: item.size, source.demux(source.streams[0])):
+                item.stream = stream
+                both.mux(item)
+    for options, lines in (([], [b"Hello", b"[latitude: 51.4]"]), (["--strip-gps"], [b"Hello"])):
+        enhance("b.mkv", "-o", "c.mkv", "--overwrite", *options)
+        with av.open(tmp_path / "c.mkv") as file:
+            assert [x["metadata"] for x in file.chapters()] == [{"title": "One"}]
+            assert [bytes(x) for x in file.demux(subtitles=0) if x.size] == lines
+
+
 def test_bad_clips_are_named_and_the_rest_are_done(enhance, tmp_path):
     (folder := tmp_path / "in").mkdir()
     for name, transfer in (("pq.mp4", 16), ("hlg.mov", 18)):
@@ -220,11 +242,13 @@ def noisy(scene, count):
     return (scene + noise).clip(0, 255).round().astype(np.uint8)
 
 
-def test_a_still_scene_does_not_flicker_and_a_cut_does_not_bleed(jumpy):
+@pytest.mark.parametrize("bars", [0, 96])
+def test_a_still_scene_does_not_flicker_and_a_cut_does_not_bleed(bars, jumpy):
     first, second = noisy(picture(0, (64, 96)) / 8, 20), noisy(picture(1, (64, 96)) / 8, 3)
+    first, second = (np.pad(x, [(0, 0), (0, 0), (bars, bars), (0, 0)]) for x in (first, second))
     alone = [Steady(jumpy, 255)(frame) for frame in (*first, second[0])]
     lit = list(map(Steady(jumpy, 255), [*first, *second]))
-    assert np.abs(np.diff([x.mean() for x in alone[:20]])).max() > 5
+    assert np.abs(np.diff([x.mean() for x in alone[:20]])).max() > 3
     assert np.abs(np.diff([x.mean() for x in lit[:20]])).max() < 1
     np.testing.assert_array_equal(lit[20], alone[20])
 

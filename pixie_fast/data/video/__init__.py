@@ -5,9 +5,8 @@ from pathlib import Path
 
 from .. import formats
 
-# FFmpeg's names for those that can be written, and then for those that are only read.
-CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}
-SUFFIXES = {*CONTAINERS, ".3gp", ".webm"}
+CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}  # that can be written
+SUFFIXES = {*CONTAINERS, ".3gp", ".webm", ".avi", ".m2ts", ".mpg", ".mts", ".wmv"}  # from AVI on, named as unsupported
 STARTS = {"mov": rb"....(ftyp|moov|mdat|wide|free|skip|pnot)", "matroska": rb"\x1a\x45\xdf\xa3"}
 
 

@@ -65,8 +65,9 @@ class Writer:
 
     def add_video(self, source: Any, width: int, height: int) -> Any:
         first, old = self.clip.first, source.codec_context
-        deep, full = first.format.components[0].bits > 8, (first.format.chroma_width(2), first.format.chroma_height(2))
-        chroma = "444" if full[0] == 2 or width % 2 else "422" if full[1] == 2 or height % 2 else "420"
+        deep, is_grey = first.format.components[0].bits > 8, len(first.format.components) == 1
+        across, down = (1, 1) if is_grey else (first.format.chroma_width(2), first.format.chroma_height(2))
+        chroma = "444" if across == 2 or width % 2 else "422" if down == 2 or height % 2 else "420"
         options = {"crf": "18", "preset": "veryfast"}
         if deep:
             options["x265-params"] = "log-level=none"
@@ -91,8 +92,9 @@ class Writer:
         return stream
 
     def add_copy(self, source: Any) -> Any:
-        """Sound that the container cannot hold is an error. FFmpeg makes a timecode track anew from its tag."""
-        if source.type == "data" and "timecode" in source.metadata:
+        """Sound that the container cannot hold is an error. FFmpeg makes tracks of timecode and chapters anew."""
+        is_chapters = 0 < source.frames == len(source.container.chapters())
+        if source.type == "data" and ("timecode" in source.metadata or is_chapters):
             return None
         codec = source.codec_context and source.codec_context.codec.canonical_name
         if source.type == "attachment" and self.out.format.name == "matroska":
