@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
@@ -85,6 +86,8 @@ def enhance(  # type: ignore[misc]
     if isinstance(image, np.ndarray):
         return on_array(image, run)
     if isinstance(image, Image.Image):
+        if getattr(image, "is_animated", False) and image.format != "MPO" and not image.tell():
+            warnings.warn("enhance takes a PIL image's current frame: pass its path to keep all frames", stacklevel=2)
         upright = plain(ImageOps.exif_transpose(image))
         result = Image.fromarray(on_array(np.asarray(upright), run))
         result.info = info_for(result, image)

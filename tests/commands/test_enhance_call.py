@@ -122,6 +122,8 @@ def test_a_path(enhance, tmp_path):
     imagecodecs.imwrite(tmp_path / "deep.png", deep)
     np.testing.assert_allclose(enhance(tmp_path / "deep.png"), enhance(deep) / 257, atol=0.51)
     moving = enhance(write(tmp_path / "b.png", LOW // 2, save_all=True, append_images=[Image.fromarray(LOW)]))
+    with pytest.warns(UserWarning, match="pass its path to keep all frames"):
+        enhance(moving)
     moving.seek(1)
     np.testing.assert_allclose(moving, enhance(LOW), atol=1)
 

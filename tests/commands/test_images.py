@@ -125,6 +125,15 @@ def test_cmyk_goes_through_its_profile(suffix, tmp_path):
     np.testing.assert_allclose(photo.pixels[[4, 28], 8], [[0] * 3, [255] * 3], atol=8)
 
 
+def test_16_bits_of_cmyk_stay_16(tmp_path):
+    inks = np.zeros((1, 40, 4), np.uint16)
+    inks[..., 3] = 30000 + 20 * np.arange(40)
+    for profile in (None, ink_profile()):
+        tifffile.imwrite(tmp_path / "a.tif", inks, photometric="separated", iccprofile=profile)
+        greys = images.load(tmp_path / "a.tif").pixels[0, :, 1].astype(int)
+        assert len(set(greys)) > 20 and (np.diff(greys) <= 0).all() and 30000 < greys[0] < 36000
+
+
 def flawed(content, flaw):
     tables, scan = content.index(b"\xff\xdb"), content.index(b"\xff\xda")
     segments = {"bytes": b"\0\0", "exif": b"\xff\xe1\0\x14Exif\0\0MM\0*\xff\xff\xff\0junk"}

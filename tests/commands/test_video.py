@@ -229,7 +229,7 @@ class Jumpy(torch.nn.Module):
         self.gain, self.config = torch.nn.Parameter(torch.tensor(0.4)), model.config
 
     def forward(self, image):
-        return image * self.gain / image.mean() * (1 + 0.05 * torch.sin(1e4 * image[..., 0, 0].sum()))
+        return image * self.gain / image.mean() * (1 + 0.2 * torch.sin(1e4 * image[..., 0, :].sum()))
 
 
 @pytest.fixture

@@ -16,7 +16,17 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, RESUNIT
 from ..metadata import Metadata, exif, photoshop, resolution
 from ..metadata.directories import Structure
 from ..photo import Header, Photo
-from ..pixels import Unsupported, colours, converted, full_scale, inks_to_srgb, straightened, upright, widened
+from ..pixels import (
+    Unsupported,
+    colours,
+    converted,
+    full_scale,
+    inks_to_srgb,
+    profile_space,
+    straightened,
+    upright,
+    widened,
+)
 from . import module
 
 DESCRIPTION, INK_SET, DNG_VERSION = 270, 332, 50706
@@ -96,18 +106,26 @@ def by_libtiff(data: bytes, page: Any) -> NDArray:
 
 
 def from_inks(inks: NDArray, profile: bytes) -> NDArray:
-    image = Image.frombytes("CMYK", inks.shape[1::-1], converted(inks, np.uint8).tobytes())
-    image.info["icc_profile"] = profile
-    return converted(np.asarray(inks_to_srgb(image)), inks.dtype)
+    if inks.dtype == np.uint8:  # as from any other format
+        (image := Image.frombytes("CMYK", inks.shape[1::-1], inks.tobytes())).info["icc_profile"] = profile
+        return np.asarray(inks_to_srgb(image))
+    if profile_space(profile) == b"CMYK":
+        return converted(to_srgb(converted(inks, np.uint16), profile, "cmyk"), inks.dtype)
+    paper = 1 - converted(inks, np.float32)
+    return converted(paper[..., :3] * paper[..., 3:], inks.dtype)
+
+
+def to_srgb(samples: NDArray, profile: bytes, space: str) -> NDArray:
+    samples, srgb = np.ascontiguousarray(samples), imagecodecs.cms_profile("srgb")
+    return imagecodecs.cms_transform(samples, profile, srgb, colorspace=space, outcolorspace="rgb", outdtype="uint16")
 
 
 def from_lab(samples: NDArray, is_signed: bool) -> NDArray:
     """To sRGB. libtiff's own conversion leaves the white of D50, which is yellow there."""
     unit = converted(samples, np.float32)
     opposed = (unit[..., 1:] * (255 if samples.dtype == np.uint8 else 65535 / 256) + 128 * is_signed) % 256 - 128
-    lab, profiles = np.dstack([100 * unit[..., :1], opposed]), map(imagecodecs.cms_profile, ("lab4", "srgb"))
-    rgb = imagecodecs.cms_transform(lab, *profiles, colorspace="lab", outcolorspace="rgb", outdtype="uint16", intent=1)
-    return converted(rgb, samples.dtype)
+    lab = np.dstack([100 * unit[..., :1], opposed])
+    return converted(to_srgb(lab, imagecodecs.cms_profile("lab4"), "lab"), samples.dtype)
 
 
 def scaled(samples: NDArray, bits: int) -> NDArray:
