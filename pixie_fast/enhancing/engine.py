@@ -19,6 +19,7 @@ from .options import check_strength
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FIXED_BYTES = 500_000_000  # the encoder, and tiles
+LEAST_BYTES = 120  # for each pixel, however narrow the model
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Engine:
     def bytes_needed(self, images: Tensor, dtype: torch.dtype) -> int:
         """From the measured peaks: about three maps of the model's width, and a few of the image."""
         padded = len(images) * padded_pixels(*images.shape[2:])
-        return FIXED_BYTES + padded * (3 * self.model.config.width * dtype.itemsize + 24)
+        return FIXED_BYTES + padded * max(3 * self.model.config.width * dtype.itemsize + 24, LEAST_BYTES)
 
     def shortage(self, images: Tensor, dtype: torch.dtype) -> MemoryError:
         batch, _, height, width = images.shape

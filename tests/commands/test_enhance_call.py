@@ -183,9 +183,13 @@ def test_fp16_gives_way_to_fp32_when_it_overflows(model, enhance):
         enhance(LOW, "fp16")
 
 
-def test_on_a_cpu_bf16_is_only_for_what_does_not_fit_in_fp32(model, enhance, monkeypatch):
+def test_on_a_cpu_bf16_is_only_for_what_does_not_fit_in_fp32(monkeypatch):
+    def enhance(image, precision):
+        return pixie_fast.enhance(image, weights=model, precision=precision)
+
+    model = pixie_fast.PixIE(width=16, dppb=False, denoise=False)
     np.testing.assert_array_equal(enhance(LOW, "auto"), enhance(LOW))
-    memory = psutil.virtual_memory()._replace(available=engine.FIXED_BYTES + 100 * 64 * 64)
+    memory = psutil.virtual_memory()._replace(available=engine.FIXED_BYTES + 150 * 64 * 64)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     np.testing.assert_array_equal(enhance(LOW, "auto"), enhance(LOW, "bf16"))
     with pytest.raises(MemoryError, match=r"48 x 40 pixels need about 0\.5 GB, or 0\.5 GB with precision bf16"):

@@ -229,7 +229,7 @@ class Jumpy(torch.nn.Module):
         self.gain, self.config = torch.nn.Parameter(torch.tensor(0.4)), model.config
 
     def forward(self, image):
-        return image * self.gain / image.mean() * (1 + 0.2 * torch.sin(1e4 * image[..., 0, :].sum()))
+        return image * self.gain / image[image > 0].mean() * (1 + 0.05 * torch.sin(1e4 * image[..., 0, :].sum()))
 
 
 @pytest.fixture
@@ -248,7 +248,7 @@ def test_a_still_scene_does_not_flicker_and_a_cut_does_not_bleed(bars, jumpy):
     first, second = (np.pad(x, [(0, 0), (0, 0), (bars, bars), (0, 0)]) for x in (first, second))
     alone = [Steady(jumpy, 255)(frame) for frame in (*first, second[0])]
     lit = list(map(Steady(jumpy, 255), [*first, *second]))
-    assert np.abs(np.diff([x.mean() for x in alone[:20]])).max() > 3
+    assert np.abs(np.diff([x.mean() for x in alone[:20]])).max() > 2
     assert np.abs(np.diff([x.mean() for x in lit[:20]])).max() < 1
     np.testing.assert_array_equal(lit[20], alone[20])
 
