@@ -184,7 +184,7 @@ def test_fp16_gives_way_to_fp32_when_it_overflows(model, enhance):
 
 
 def test_on_a_cpu_bf16_is_only_for_what_does_not_fit_in_fp32(monkeypatch):
-    def enhance(image, precision):
+    def enhance(image, precision="fp32"):
         return pixie_fast.enhance(image, weights=model, precision=precision)
 
     model = pixie_fast.PixIE(width=16, dppb=False, denoise=False)
