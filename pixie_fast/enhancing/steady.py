@@ -16,10 +16,11 @@ from ..data.pixels import colours, full_scale
 from .engine import Engine
 
 CELLS, SMALLEST_CELL = 16, 16  # along the shorter side; in pixels
-RATE, MOST_STEP = 0.1, 0.25 / 255  # a still cell's light closes this share of its gap in a frame, up to this much
+RATE, MOST_STEP = 0.1, 0.1 / 255  # a still cell's light closes this share of its gap in a frame, up to this much
 # A cell is still while its mean stays within the noise, which is less in a large cell, plus a share of that mean.
 # At twice as far it has changed, and takes the new light at once.
 NOISE, SHARE = 0.75 / 255, 0.03
+DRIFT = 0.01  # the rate at which the mean to compare with follows the input: slowly, so that a fade counts as change
 CUT = 0.4  # when this share of the cells has changed, nothing is carried over
 
 
@@ -54,7 +55,7 @@ class Steady:
         still = (2 - (seen - self.seen).abs().mean(1, keepdim=True) / enough).clamp(0, 1)
         weight = (seen + self.seen).mean(1, keepdim=True).sqrt()  # black bars are the same in every scene
         still *= (still * weight).sum() >= (1 - CUT) * weight.sum()
-        self.seen = seen.lerp(self.seen.lerp(seen, RATE), still)
+        self.seen = seen.lerp(self.seen.lerp(seen, DRIFT), still)
         self.added = added.lerp(self.added + (RATE * (added - self.added)).clamp(-MOST_STEP, MOST_STEP), still)
         return F.interpolate(self.added - added, low.shape[2:], mode="bilinear")
 

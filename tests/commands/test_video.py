@@ -253,15 +253,23 @@ def test_a_still_scene_does_not_flicker_and_a_cut_does_not_bleed(bars, jumpy):
     np.testing.assert_array_equal(lit[20], alone[20])
 
 
+class Gain:
+    """An engine that has no flicker to remove."""
+
+    device = torch.device("cpu")
+
+    def __call__(self, low):
+        return 5 * low
+
+
 def test_a_moving_light_leaves_no_trail():
     frames = np.full((8, 128, 128, 3), 10, np.uint8)
     for index, frame in enumerate(frames):
         frame[40:60, 13 * index : 13 * index + 20] = 40
-
-    class Gain:
-        device = torch.device("cpu")
-
-        def __call__(self, low):
-            return 5 * low
-
     np.testing.assert_allclose(list(map(Steady(Gain(), 255), frames)), 5 * frames, atol=6)  # of a step of 150
+
+
+def test_a_slow_fade_is_followed():
+    levels, steady = np.linspace(5, 25, 400), Steady(Gain(), 65535)
+    lit = np.array([steady(np.full((16, 16, 3), 257 * level, np.uint16)).mean() / 257 for level in levels])
+    assert np.abs(lit - 5 * levels).max() < 7 and np.abs(np.diff(lit)).max() < 1
