@@ -32,7 +32,7 @@ def main(photo: Path = SAMPLE) -> None:
         with av.open(source := Path(scratch) / "in.mp4", "w") as file:
             stream = file.add_stream("libx264", 30, {"crf": "23", "g": "8"}, width=SIZE[0], height=SIZE[1])
             for clean in [scene] * STILL + [scene[::-1] / 2] * 2:
-                noisy = rng.normal(clean, NOISE).clip(0, 255).round().astype(np.uint8)
+                noisy = rng.normal(clean, NOISE, clean.shape).clip(0, 255).round().astype(np.uint8)
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(noisy))))
             file.mux(stream.encode())
         command("enhance", source, "-o", output := source.with_stem("out"))

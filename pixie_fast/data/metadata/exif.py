@@ -21,9 +21,7 @@ STORAGE = {
     33421, 33422, 37398, *range(50706, 53000),  # raw files'
     XMP, IPTC, PHOTOSHOP, ICC,
 } - {50708, 50709, 50735, 50736, 50827}  # which name the camera, the lens and the original  # fmt: skip
-FARTHEST_NOTE = (
-    1 << 20
-)  # cameras put theirs near the start; keeping a later one in its place would take that many zeros
+FARTHEST_NOTE = 1 << 20  # to keep a later maker note in its place would take too many zeros before it
 
 
 def bare(data: bytes | None) -> bytes:
