@@ -2,9 +2,11 @@
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from ..enhancing import failures
 from . import enhance, evaluate, train, tune
 
 app = typer.Typer(
@@ -17,9 +19,28 @@ for command in (enhance.enhance, train.train, evaluate.evaluate, tune.tune):
     app.command()(command)
 
 
+def show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"pixie-fast {version('pixie-fast')}")
+        raise typer.Exit
+
+
+@app.callback()
+def common(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="pixie-fast")
-    except (OSError, ValueError, FloatingPointError, MemoryError) as error:
-        sys.exit(f"Error: {error}")
+    except Exception as error:
+        if (message := failures.explained(error)) is None:
+            raise
+        sys.exit(f"Error: {message}")
