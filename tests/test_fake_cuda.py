@@ -217,7 +217,6 @@ def test_portable_lpips_runs_whole(gpu):
 
 
 def test_what_the_commands_choose(gpu, monkeypatch):
-    pytest.importorskip("OpenImageIO")
     from pixie_fast.enhancing import engine, pipeline
     from pixie_fast.training import processes, run
 

@@ -18,7 +18,8 @@ def check_tensor(name: str, tensor: Tensor | None, dims: int) -> Tensor:
 
 
 def check_map(name: str, x: Tensor) -> None:
-    if 0 in check_tensor(name, x, 4).shape[1:]:
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() == 4) or 0 in x.shape[1:]:
+        check_tensor(name, x, 4)
         raise ValueError(f"{name} must be [B, C, H, W] with at least one channel and pixel, got {list(x.shape)}")
 
 

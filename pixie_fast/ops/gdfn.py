@@ -24,7 +24,8 @@ def layer_norm_gdfn(
 ) -> Tensor:
     """`x + GDFN(LayerNorm(x))`. `weight` and `bias`, `[C]`, are the norm's."""
     check(x, half := Half(weight, bias, weights, biases, residual), gated)
-    if (way := route("layer_norm_gdfn", x, *half.tensors, gap=width_gap(x.shape[1], MAX_CHANNELS))) in ON_KERNELS:
+    gap = width_gap(x.shape[1], MAX_CHANNELS)
+    if (way := route("layer_norm_gdfn", x, weight, bias, *weights, *biases or (), gap=gap)) in ON_KERNELS:
         return call(forward, *for_kernels(x, half))
     if way is Route.COMPILED_TILES:
         return in_compiled_tiles("layer_norm_gdfn", x, half)

@@ -29,7 +29,7 @@ def layer_norm_mdta(
     check(x, half := Half(weight, bias, weights, biases, residual))
     head = x.shape[1] // weights.temperature.shape[0]
     gap = width_gap(x.shape[1], MAX_CHANNELS) or width_gap(head, MAX_HEAD, "channels in a head")
-    if (way := route("layer_norm_mdta", x, *half.tensors, gap=gap)) in ON_KERNELS:
+    if (way := route("layer_norm_mdta", x, weight, bias, *weights, *biases or (), gap=gap)) in ON_KERNELS:
         return call(forward, *for_kernels(x, half))[0]
     if way is Route.COMPILED_TILES:
         return in_compiled_tiles("layer_norm_mdta", x, half)

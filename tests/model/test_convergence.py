@@ -10,9 +10,6 @@ from torch import nn
 import pixie_fast
 from pixie_fast import reference
 from pixie_fast.reference.pixel_blocks import PROMPT_DIM
-
-pytest.importorskip("OpenImageIO")
-
 from pixie_fast.training.batches import Batch
 from pixie_fast.training.loss import Loss
 from pixie_fast.training.recipe import Recipe

@@ -17,7 +17,7 @@ from ..support import DEVICE, run_python
 
 GPU = torch.empty(0, device=DEVICE).device
 KEY = Key("gdfn_planar", "float16", 16)
-WORKLOAD = search.Workload("denoising_block", 0, torch.float16, backward=False)
+WORKLOAD = search.Workload("denoising_block", 0, torch.float16, backward=False, width=16)
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,6 @@ def small_search(monkeypatch):
     moves = configs.each(CELL_H=(2,), stores_norm=(1,), num_stages=(2,), num_warps=(8,))
     monkeypatch.setattr(configs, "MOVES", {KEY.kernel: moves})
     monkeypatch.setattr(search, "seconds", clock)
-    monkeypatch.setattr(search, "WIDTH", 16)
     monkeypatch.setattr(search, "PARITY_SIZE", (1, 5, 9))
     monkeypatch.setattr(search.Workload, "size", (1, 5, 9))
     return moves
@@ -64,9 +63,9 @@ def test_the_best_settings_are_stored_and_used_by_the_next_process(small_search,
 
 
 def test_faster_settings_without_parity_are_dropped(small_search, launches, monkeypatch):
-    from pixie_fast.kernels import planar
+    from pixie_fast.kernels import dconv
 
-    monkeypatch.setattr(planar, "layer_norm", lambda x, *arguments: x)  # which only `stores_norm` runs
+    monkeypatch.setattr(dconv, "layer_norm", lambda x, *arguments: x)  # which only `stores_norm` runs
     assert search.tune(GPU, 600, [WORKLOAD])[0].changes == {KEY: {"CELL_H": 2}}
 
 
