@@ -3,7 +3,7 @@
 from setuptools import setup
 
 LAYERS = ("cli", "enhancing", "training", "evaluation", "tuning", "model", "data", "ops", "portable", "core")
-INNER = ("data.formats", "data.metadata", "data.video", "kernels", "kernels.common", "reference")
+INNER = ("data.formats", "data.metadata", "data.video", "model.foreign", "kernels", "kernels.common", "reference")
 
 setup(
     packages=["pixie_fast", *(f"pixie_fast.{name}" for name in (*LAYERS, *INNER))],
