@@ -92,6 +92,7 @@ def test_sound_timestamps_rotation_and_tags_are_kept(suffix, enhance, weights, t
         ("yuv420p", (6, 2, 12, 13), (40, 48)),
         ("yuv420p", (2, 0, 2, 2), (40, 48)),
         ("yuv422p10le", (9, 1, 9, 14), (40, 48)),
+        ("yuv420p10le", (9, 1, 9, 14), (40, 64)),
         ("yuv444p", (5, 1, 5, 6), (33, 47)),
     ],
 )
@@ -102,6 +103,8 @@ def test_colours_depth_and_their_tags_are_kept(pixels, colours, size, enhance, t
     for old, new in zip(frames_of(source), frames_of(tmp_path / "b.mp4"), strict=True):
         assert [getattr(new, name) for name in TAGS] == [getattr(old, name) for name in TAGS]
         assert (new.format.name, new.width, new.height) == (old.format.name, old.width, old.height)
+    with av.open(str(tmp_path / "b.mp4")) as file:
+        assert file.streams.video[0].codec_context.name == ("hevc" if size[1] == 64 else "h264")
     np.testing.assert_allclose(rgb_of(tmp_path / "b.mp4").mean((1, 2)), rgb_of(source).mean((1, 2)), atol=1.3)
     with (opened := reader.Clip(source)).opened() as parts:
         seen = [255 / reader.WHITE * frame.pixels[9, 9] for _, frame in opened.contents(*parts) if frame]

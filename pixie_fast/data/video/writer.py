@@ -12,6 +12,7 @@ from ..metadata import xmp
 from .reader import EXACT, RGB, UNSPECIFIED, Clip, Frame, VideoReformatter, av, is_cover
 
 FIELD_ORDERS = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}
+NARROWEST_HEVC = 64  # on a narrower picture, x265 writes past its buffers
 NOT_COPIED = re.compile(
     "xmp|encoder|major_brand|minor_version|compatible_brands|vendor_id|(BPS|DURATION|NUMBER_OF_|_STAT).*", re.IGNORECASE
 )
@@ -69,11 +70,11 @@ class Writer:
         across, down = (1, 1) if is_grey else (first.format.chroma_width(2), first.format.chroma_height(2))
         chroma = "444" if across == 2 or width % 2 else "422" if down == 2 or height % 2 else "420"
         options = {"crf": "18", "preset": "veryfast"}
-        if deep:
+        if hevc := deep and width >= NARROWEST_HEVC:
             options["x265-params"] = "log-level=none"
         elif first.interlaced_frame:
             options["x264-params"] = f"{FIELD_ORDERS.get(old.field_order, 'tff')}=1"
-        stream = self.out.add_stream("libx265" if deep else "libx264", source.guessed_rate or 30, options)
+        stream = self.out.add_stream("libx265" if hevc else "libx264", source.guessed_rate or 30, options)
         new = stream.codec_context
         new.width, new.height, new.pix_fmt = width, height, f"yuv{chroma}p" + "10le" * deep
         new.time_base = stream.time_base = self.time_base
@@ -87,7 +88,7 @@ class Writer:
                 new.sample_aspect_ratio = stream.sample_aspect_ratio = aspect
         if matrix := old.coded_side_data.get("display_matrix") or first.side_data.get("DISPLAYMATRIX"):
             stream.set_display_matrix(struct.unpack("9i", bytes(matrix)))
-        if deep and self.out.format.name != "matroska":
+        if hevc and self.out.format.name != "matroska":
             new.codec_tag = "hvc1"  # the only tag that Apple's players accept
         return stream
 
