@@ -29,7 +29,10 @@ def to_8_bits(pixels: np.ndarray) -> Pixels:
 def enhanced(model: PixIE, low: Pixels, device: torch.device) -> Pixels:
     """The output as an 8-bit file would hold it."""
     with checked_backend(model):
-        return to_8_bits(model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy())
+        output = model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy()
+    if not np.isfinite(output).all():  # before clipping, which would hide an infinity
+        raise FloatingPointError("the model's output is not finite")
+    return to_8_bits(output)
 
 
 def gt_mean(output: Pixels, target: Pixels) -> Pixels:

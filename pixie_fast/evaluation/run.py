@@ -1,5 +1,6 @@
 """Scores a data set's test split."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,6 +27,20 @@ def method(weights: str | None, outputs: Path | None, device: torch.device) -> C
     return lambda low: enhanced(model, low, device)
 
 
+def each(files: dict[str, Path], score: Callable[[str], Scores]) -> dict[str, Scores]:
+    """The scores for each name. Only a perfect output's PSNR may be other than finite."""
+    rows = {}
+    for name, path in tqdm(files.items(), "scoring", leave=False, disable=None):
+        try:
+            rows[name] = score(name)
+            for metric, value in rows[name].items():
+                if not math.isfinite(value) and not (metric.endswith("psnr") and value == math.inf):
+                    raise FloatingPointError(f"its {metric} is {value}")
+        except FloatingPointError as error:
+            raise FloatingPointError(f"{path} cannot be scored: {error}") from error
+    return rows
+
+
 def evaluate(
     data: Path, targets: Path | None, weights: str | None, outputs: Path | None, lpips: bool, device: torch.device
 ) -> dict[str, Scores]:
@@ -37,8 +52,13 @@ def evaluate(
             found = pairs.match(pairs.by_name(outputs), {pair.name: pair.target for pair in found}, "output")
         pairs.survey(found, check_size)
         enhance, score = method(weights, outputs, device), FullReference(device, lpips)
-        read = ((pair.name, *pair.read()) for pair in tqdm(found, "scoring", leave=False, disable=None))
-        return {name: score(enhance(low), target) for name, low, target in read}
+        named = {pair.name: pair for pair in found}
+
+        def against_target(name: str) -> Scores:
+            low, target = named[name].read()
+            return score(enhance(low), target)
+
+        return each({pair.name: pair.low for pair in found}, against_target)
 
     files = pairs.by_name(data)
     if outputs is not None:
@@ -46,6 +66,4 @@ def evaluate(
         pairs.refuse([f"{path} has no output" for name, path in inputs.items() if name not in files])
         files = {name: files[name] for name in inputs}
     judge, enhance = NoReference(device), method(weights, outputs, device)
-    return {
-        name: judge(enhance(images.read(files[name]))) for name in tqdm(files, "scoring", leave=False, disable=None)
-    }
+    return each(files, lambda name: judge(enhance(images.read(files[name]))))

@@ -62,7 +62,12 @@ class Monitor:
         score, rows = FullReference(device, lpips=False), []
         for index, pair in enumerate(self.validation):
             low, target = pair.read()
-            output = enhanced(self.state.published, low, device)
+            try:
+                output = enhanced(self.state.published, low, device)
+            except FloatingPointError as error:
+                raise FloatingPointError(
+                    f"Training diverged by step {step}: for {pair.low}, {error}. The last checkpoint is unchanged"
+                ) from error
             rows.append(score(output, target))
             if index < PICTURES:
                 self.curves.add_image(f"validation/{index}", np.hstack([low, output, target]), step, dataformats="HWC")

@@ -67,6 +67,22 @@ def test_a_model_that_adds_nothing_scores_as_its_input(lol, tmp_path, scores):
     assert list(result["images"]) == ["6", "7"]
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_an_output_that_is_not_finite_gets_no_score(value, lol, tmp_path, command):
+    model = pixie_fast.PixIE(width=8, dppb=False, denoise=False)
+    model.fusion.conv2.bias.detach()[0] = value
+    model.save_pretrained(tmp_path / "model")
+    options = ["--weights", tmp_path / "model", "--no-lpips", "--json", tmp_path / "scores.json"]
+    assert "6.png cannot be scored: the model's output is not finite" in command("evaluate", lol, *options, fails=True)
+    assert not (tmp_path / "scores.json").exists()
+
+
+def test_a_score_that_is_not_a_number_is_an_error(lol, command, monkeypatch):
+    monkeypatch.setattr(metrics, "ssim", lambda *_: math.nan)
+    message = command("evaluate", lol, "--outputs", lol / "eval15/low", "--no-lpips", fails=True)
+    assert "6.png cannot be scored: its ssim is nan" in message
+
+
 def test_outputs_in_subfolders(tmp_path, scores):
     for camera in ("Huawei", "Nikon"):
         write_pairs(tmp_path / "lsrw/Eval" / camera, [1])

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pixie_fast
+from pixie_fast.training.folder import STATE
 from pixie_fast.training.loss import Loss
 
 from ..support import ROOT, assert_same, python
@@ -159,6 +160,15 @@ def test_a_step_that_is_not_finite_changes_nothing(poison, lol, tmp_path, comman
     assert_same(state(run), before)
     assert "Step 3 was skipped" in command(*common, "--until=3")
     assert_same(state(run), before | {"step": torch.tensor(3)})
+
+
+def test_weights_that_overflow_in_validation_replace_no_checkpoint(lol, tmp_path, command):
+    common = ["train", lol, *SHALLOW, "--steps=2", "-o", run := tmp_path / "run"]
+    command(*common, "--until=1")
+    save_file(before := {name: 1e30 * x if "model." in name else x for name, x in state(run).items()}, run / STATE)
+    assert "Training diverged by step 2" in command(*common, fails=True)
+    assert_same(state(run), before)
+    assert not (run / "best").exists()
 
 
 def test_bad_pairs_are_named_before_anything_is_written(lol, tmp_path, command):
