@@ -2,9 +2,10 @@
 
 import os
 import re
+import sys
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
@@ -14,16 +15,18 @@ from tqdm import tqdm
 from . import files, images
 from .pixels import Pixels
 
-Split = Literal["train", "test"]
+Split = Literal["train", "validation", "test"]
 Summary = TypeVar("Summary")
 
 SIDES = [("low", "high"), ("low", "normal"), ("input", "target")]
-SPLITS: dict[str, Split] = {
-    **dict.fromkeys(["our485", "train", "training data"], "train"),
-    **dict.fromkeys(["eval15", "test", "eval"], "test"),
+FILLERS = "(?:data|sets?|splits?|images?|imgs?|pairs?)*"
+SPLITS: dict[Split, str] = {
+    "train": f"train(?:ing)?(?:val)?{FILLERS}",
+    "test": f"(?:test(?:s|ing)?|eval(?:uation)?|h[eo]ldout|unseen){FILLERS}",
+    "validation": f"(?:val(?:id(?:ation|ate)?)?|dev){FILLERS}",
 }
 SIDE_NAMES = {name for pair in SIDES for name in pair}
-SHOWN_PROBLEMS = 20
+SHOWN_PROBLEMS, NOTED_PATHS = 20, 5
 
 
 class Pair(NamedTuple):
@@ -48,6 +51,48 @@ def refuse(problems: Sequence[str]) -> None:
         raise ValueError("\n".join([*problems[:SHOWN_PROBLEMS], *more]))
 
 
+def note(what: str, paths: Iterable[Path]) -> None:
+    if (names := list(dict.fromkeys(map(str, paths)))) and os.environ.get("RANK", "0") == "0":
+        more = f" and {len(names) - NOTED_PATHS} more" * (len(names) > NOTED_PATHS)
+        print(f"Note: {what}: {', '.join(names[:NOTED_PATHS])}{more}", file=sys.stderr)
+
+
+def split_named(folder: str) -> Split | None:
+    """`LOL_Train`, `testset` and `eval15` name splits. `latest`, `train station` and `train_test_split` do not."""
+    if folder.casefold() == "our485":
+        return "train"
+    text = re.sub("(h[eo]ld)[-_ ]out", r"\1out", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder).casefold())
+    words = [word for word in re.findall(r"[^\W\d_]+", text) if not re.fullmatch(FILLERS, word)]
+    found = [split for split, pattern in SPLITS.items() if any(re.fullmatch(pattern, word) for word in words)]
+    if "train" in found:
+        return "train" if len(found) == 1 and re.fullmatch(SPLITS["train"], words[-1]) else None
+    return next(iter(found), None)
+
+
+def split_of(above: Iterable[str], below: Iterable[str]) -> Split | None:
+    """By the folders above a picture's side, such as `low`, and below it. `test/low/train` holds pictures of trains."""
+    outer, inner = ([None, *filter(None, map(split_named, folders))][-1] for folders in (above, below))
+    return outer if outer in ("test", "validation") else inner or outer
+
+
+def choose(splits: dict[Path, Split | None], split: Split, data: Path) -> list[Path]:
+    """The pictures that serve as `split`. No picture serves as two, unless `data` names no split at all."""
+    present = set(splits.values())
+    if present <= {None}:
+        return list(splits)
+    if present == {"train", None}:
+        named, other = (next(path.parent for path in splits if splits[path] == x) for x in ("train", None))
+        raise ValueError(
+            f"{named} is for training, but {other} is in no split and may be for testing. "
+            "Move it into a folder named train or test, or name only the folder to use"
+        )
+    wanted = present & {"train", None} if split == "train" else present & {split} or present & {"validation"}
+    if not wanted:
+        raise ValueError(f"{data} has no {split} split. To use another, name its folder: {next(iter(splits)).parent}")
+    note("in another split, and left out", [path.parent for path in splits if splits[path] not in wanted])
+    return [path for path in splits if splits[path] in wanted]
+
+
 def name_of(relative: Path) -> str:
     """What both sides of a pair share: `Nikon/low/low007.PNG` is `nikon/007`."""
     *folders, stem = (unicodedata.normalize("NFC", part).casefold() for part in relative.with_suffix("").parts)
@@ -55,17 +100,30 @@ def name_of(relative: Path) -> str:
     return "/".join([*(folder for folder in folders if folder not in SIDE_NAMES), stem])
 
 
-def by_name(folder: Path, root: Path | None = None) -> dict[str, Path]:
-    """The folder's images, named from `root`."""
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder")
+def named(paths: Sequence[Path], root: Path) -> dict[str, Path]:
+    """Their names from `root`, or from below the folder of a split that holds them all."""
+    names = [name_of(path.relative_to(root)).split("/") for path in paths]
+    while names and all(len(x) > 1 and x[0] == names[0][0] for x in names) and split_named(names[0][0]):
+        names = [x[1:] for x in names]
     found = defaultdict(list)
-    for path in images.list_images(folder):
-        found[name_of(path.relative_to(root or folder))].append(path)
-    if not found:
-        raise ValueError(f"{folder} holds no images")
-    refuse([f"{paths[0]} and {paths[1]} have the same name" for paths in found.values() if len(paths) > 1])
-    return {name: paths[0] for name, paths in found.items()}
+    for name, path in zip(names, paths, strict=True):
+        found["/".join(name)].append(path)
+    refuse([f"{same[0]} and {same[1]} have the same name" for same in found.values() if len(same) > 1])
+    return {name: same[0] for name, same in found.items()}
+
+
+def splits_in(side: Path, data: Path, wanted: Split) -> dict[Path, Split | None]:
+    """Each picture in `side`, which is `data` or a folder below it, and its split."""
+    if not side.is_dir():
+        raise FileNotFoundError(f"{side} is not a folder")
+    above, found = side.relative_to(data).parts, images.list_images(side)
+    if not found and split_of(above, ()) in (wanted, None):
+        raise ValueError(f"{side} holds no images")
+    return {path: split_of(above, path.parent.relative_to(side).parts) for path in found}
+
+
+def by_name(folder: Path, split: Split) -> dict[str, Path]:
+    return named(choose(splits_in(folder, folder, split), split, folder), folder)
 
 
 def match(lows: dict[str, Path], targets: dict[str, Path], low: str = "input") -> list[Pair]:
@@ -76,35 +134,36 @@ def match(lows: dict[str, Path], targets: dict[str, Path], low: str = "input") -
     return [Pair(name, lows[name], targets[name]) for name in sorted(lows)]
 
 
-def side_folders(folder: Path) -> Iterator[tuple[Path, Path]]:
-    below = {path.name.casefold(): path for path in files.subfolders(folder)}
-    for low, target in SIDES:
-        if low in below and target in below:
-            yield below[low], below[target]
-            return
-    for name in SIDE_NAMES & below.keys():
-        raise ValueError(f"{below[name]} has no folder beside it for the other side of its pairs")
-    for path in below.values():
-        yield from side_folders(path)
+def side_folders(folder: Path, above: Collection[Path] = (), strict: bool = True) -> Iterator[tuple[Path, Path]]:
+    """Once there are pairs, a lone side further down is taken for a method's outputs. A link may lead back up."""
+    above = {*above, folder.resolve()}
+    below = [path for path in files.subfolders(folder) if path.resolve() not in above]
+    sides = [path for path in below if path.name.casefold() in SIDE_NAMES]
+    found = [(a, b) for a in sides for b in sides if (a.name.casefold(), b.name.casefold()) in SIDES]
+    if len(found) > 1:
+        raise ValueError(f"{folder} has {', '.join(x.name for x in sides)}: name two of them, as DARK --targets LIT")
+    if sides and strict and not found:
+        raise ValueError(f"{sides[0]} has no folder beside it for the other side of its pairs")
+    note("not a side of any pair, and left out", [x for x in sides if not any(x in pair for pair in found)])
+    yield from found
+    for path in below:
+        if path not in sides:
+            yield from side_folders(path, above, strict and not found)
 
 
 def find(data: Path, split: Split, targets: Path | None = None) -> list[Pair]:
     """The pairs of one split under `data`, if it has pairs. With `targets`, `data` holds the dark pictures."""
     if targets is not None:
-        return match(by_name(data), by_name(targets))
+        return match(by_name(data, split), by_name(targets, split))
     if not data.is_dir():
         raise FileNotFoundError(f"{data} is not a folder")
-
-    def split_of(folder: Path) -> Split:
-        names = (part.casefold() for part in reversed(folder.relative_to(data).parts))
-        return next((SPLITS[name] for name in names if name in SPLITS), split)
-
-    everything = list(side_folders(data))
-    chosen = [sides for sides in everything if split_of(sides[0]) == split]
-    if everything and not chosen:
-        raise ValueError(f"{data} has no {split} split. To use another, name its folder: {everything[0][0].parent}")
-    root = Path(os.path.commonpath([low.parent for low, _ in chosen] or [data]))
-    return [pair for low, target in chosen for pair in match(by_name(low, root), by_name(target, root))]
+    folders = list(side_folders(data))
+    sides = [[splits_in(side, data, split) for side in both] for both in folders]
+    chosen = set(choose({path: x for both in sides for side in both for path, x in side.items()}, split, data))
+    used = [low.parent for (low, _), both in zip(folders, sides, strict=True) if any(chosen & x.keys() for x in both)]
+    root = Path(os.path.commonpath(used or [data]))
+    lows, lit = (named([path for both in sides for path in both[side] if path in chosen], root) for side in (0, 1))
+    return match(lows, lit)
 
 
 def survey(pairs: Sequence[Pair], summarise: Callable[[Pair, Pixels, Pixels], Summary]) -> list[Summary]:

@@ -49,7 +49,7 @@ def evaluate(
         raise ValueError("Give --weights or --outputs, not both")
     if found := pairs.find(data, "test", targets):
         if outputs is not None:
-            found = pairs.match(pairs.by_name(outputs), {pair.name: pair.target for pair in found}, "output")
+            found = pairs.match(pairs.by_name(outputs, "test"), {pair.name: pair.target for pair in found}, "output")
         pairs.survey(found, check_size)
         enhance, score = method(weights, outputs, device), FullReference(device, lpips)
         named = {pair.name: pair for pair in found}
@@ -60,9 +60,9 @@ def evaluate(
 
         return each({pair.name: pair.low for pair in found}, against_target)
 
-    files = pairs.by_name(data)
+    files = pairs.by_name(data, "test")
     if outputs is not None:
-        inputs, files = files, pairs.by_name(outputs)
+        inputs, files = files, pairs.by_name(outputs, "test")
         pairs.refuse([f"{path} has no output" for name, path in inputs.items() if name not in files])
         files = {name: files[name] for name in inputs}
     judge, enhance = NoReference(device), method(weights, outputs, device)

@@ -50,6 +50,11 @@ def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+def fingerprint(folder: Path) -> str | None:
+    """Of the data with which the run began, if there is one."""
+    return read_json(folder / SETTINGS, FORMAT_VERSION).get("data") if (folder / SETTINGS).exists() else None
+
+
 def check_same(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
     differences = [
         "other data" if name == "data" else f"{flag(name)} {stored.get(name)}, not {value}"

@@ -21,6 +21,13 @@ class Processes(NamedTuple):
             x.register_hook(lambda grad: grad.flatten().view(grad.shape))
         return nn.parallel.DistributedDataParallel(model)
 
+    def any(self, flag: bool) -> bool:
+        """Whether it is set in any process. Every process must ask, and on a GPU that waits for it."""
+        if self.size == 1:
+            return flag
+        dist.all_reduce(count := torch.tensor(int(flag), device=self.device))
+        return bool(count)
+
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Gives every process the first one's values. Only the first needs the run's folder."""
         for x in tensors if self.size > 1 else ():

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
@@ -15,7 +16,7 @@ from ..data import pairs
 from ..evaluation.perceptual import random_lpips
 from ..model import PixIE
 from ..model.trial import checked_backend
-from . import folder, processes, replay, samples, scenes
+from . import earlier, folder, processes, replay, samples, scenes
 from .batches import Batch, Batches, Tensors
 from .ledger import Ledger
 from .loss import Loss
@@ -50,19 +51,49 @@ def default_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else max(1, min(14, share - 2))
 
 
+def data_of_run(data: Path, targets: Path | None, run: Path, recipe: Recipe, group: processes.Processes) -> scenes.Data:
+    """The training split; or the pairs that an earlier release chose, if the run began with those."""
+    stored = folder.fingerprint(run) if group.rank == 0 else None
+    found: list[pairs.Pair] = []
+
+    def as_it_began() -> scenes.Data | None:
+        try:
+            before = earlier.find(data, targets) if group.any(stored is not None) else []
+            prepared = scenes.prepare(before, recipe) if before else None
+        except (OSError, ValueError):
+            return None
+        if prepared is None or not group.any(prepared.fingerprint == stored):
+            return None
+        if {pair.low for pair in before} != {pair.low for pair in found}:
+            warnings.warn(
+                f"{run} goes on with the {len(before)} pairs that an earlier release chose, which may include test "
+                "pictures. A new run takes only the training split",
+                stacklevel=1,
+            )
+        return prepared
+
+    try:
+        if not (found := pairs.find(data, "train", targets)):
+            raise ValueError(f"{data} has no folders of pairs, such as low and high. Name the targets with --targets")
+        prepared = scenes.prepare(found, recipe)
+    except ValueError:
+        if (kept := as_it_began()) is None:
+            raise
+        return kept
+    return (group.any(stored not in (None, prepared.fingerprint)) and as_it_began()) or prepared
+
+
 def train(
     data: Path, targets: Path | None, run: Path, recipe: Recipe, arguments: dict[str, Any], init: str | None,
     how: Operation,
 ) -> int:  # fmt: skip
     """Starts or resumes the run in the folder `run`, and returns the step that it reached."""
     device = devices.choose(how.device)
-    if not (found := pairs.find(data, "train", targets)):
-        raise ValueError(f"{data} has no folders of pairs, such as low and high. Name the targets with --targets")
     with ExitStack() as stack:
         group = stack.enter_context(processes.join(device))
         if recipe.batch % group.size:
             raise ValueError(f"--batch {recipe.batch} cannot be shared equally among {group.size} processes")
-        training, validation, fingerprint = scenes.prepare(found, recipe)
+        training, validation, fingerprint = data_of_run(data, targets, run, recipe, group)
         make_repeatable()
         torch.manual_seed(recipe.seed)
         model = PixIE(**arguments) if init is None else PixIE.from_pretrained(init, **arguments)

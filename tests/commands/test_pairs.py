@@ -1,5 +1,6 @@
 """Data sets as people download them."""
 
+import shutil
 import unicodedata
 
 import pytest
@@ -50,6 +51,82 @@ def test_a_test_split_is_not_trained_on_by_accident(tmp_path):
     with pytest.raises(ValueError, match="no train split"):
         pairs.find(tmp_path, "train")
     assert len(pairs.find(tmp_path / "eval15", "train")) == 1
+
+
+def lay_out(root, *folders):
+    """A pair in each folder, named by its place in the list. `{}` stands for the side."""
+    for number, folder in enumerate(folders):
+        for side in ("low", "high"):
+            write(root / folder.format(side) / f"{number}.png", picture(number))
+    return root
+
+
+def numbers(data, split, targets=None):
+    return sorted(int(pair.low.stem) for pair in pairs.find(data, split, targets))
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("training/{}", "testing/{}"),
+        ("{}/train", "{}/test"),
+        ("{}/Nikon/Train", "{}/Nikon/Test/night"),
+        ("{}", "test/{}"),
+        ("{}", "{}/test"),
+        ("train/{}", "val/{}"),
+        ("train/{}", "test/{}", "validation/{}"),
+        ("trainset/{}", "TestSet/{}", "{}/valid"),
+        ("LOL_train/{}", "LOL-test100/{}"),
+        ("Train_Real/{}", "Test_Real/{}"),
+        ("train_test_split/trainval/{}", "train_test_split/held-out/{}"),
+        ("test/LOL/our485/{}", "test/LOL/eval15/{}"),
+        ("latest/{}/train station", "Evaluation data/{}/train"),
+    ],
+)
+def test_splits_stay_apart(folders, tmp_path):
+    lay_out(tmp_path, *folders)
+    assert (numbers(tmp_path, "train"), numbers(tmp_path, "test")) == ([0], [1])
+
+
+def test_splits_inside_any_two_folders(tmp_path, capsys):
+    low, high = lay_out(tmp_path, "{}/train", "{}/test") / "low", tmp_path / "high"
+    assert numbers(low, "train", high) == [0]
+    assert f"left out: {low / 'test'}" in capsys.readouterr().err
+    assert (
+        pairs.find(low, "test", high)
+        == pairs.find(tmp_path, "test")
+        == [("1", low / "test/1.png", high / "test/1.png")]
+    )
+    assert list(pairs.by_name(low, "test")) == ["1"]
+
+
+def test_other_names_are_no_splits(tmp_path):
+    lay_out(tmp_path, "{}/contest", "{}/train_station", "{}/valley", "more/{}")
+    for side in ("low", "high"):
+        (tmp_path / "empty/eval" / side).mkdir(parents=True)
+    assert numbers(tmp_path, "train") == [0, 1, 2, 3]
+    shutil.rmtree(tmp_path / "empty")
+    (tmp_path / "more/up").symlink_to(tmp_path)
+    assert numbers(tmp_path, "train") == numbers(tmp_path, "test") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("folders", "split", "message"),
+    [
+        (["train/{}", "pruefung/{}"], "train", "pruefung/low is in no split"),
+        (["{}/training"], "test", "no test split"),
+        (["{}/val"], "train", "no train split"),
+    ],
+)
+def test_a_split_is_never_guessed(folders, split, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        pairs.find(lay_out(tmp_path, *folders), split)
+
+
+def test_targets_are_never_guessed(tmp_path):
+    write(lay_out(tmp_path, "{}") / "normal/0.png", picture(1))
+    with pytest.raises(ValueError, match="has high, low, normal: name two"):
+        pairs.find(tmp_path, "train")
 
 
 def test_two_files_for_one_name(lol):

@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pixie_fast
+from pixie_fast.data import pairs
 from pixie_fast.training.folder import STATE
 from pixie_fast.training.loss import Loss
 
 from ..support import ROOT, assert_same, python
-from .conftest import TORCHRUN, picture, write
+from .conftest import TORCHRUN, picture, write, write_pairs
 
 TINY = ["--width=8", "--crop=32", "--batch=2", "--lpips=0", "--no-bf16", "--device=cpu", "--lr=2e-3"]
 SHALLOW = [*TINY, "--no-dppb", "--no-denoise"]
@@ -238,6 +239,22 @@ def test_a_run_in_format_2_or_3_resumes_whole(lol, tmp_path, command, version, o
     (run / "run.json").write_text(json.dumps({name: x for name, x in settings.items() if name not in lacking}))
     assert "from step 1" in command(*common, run)
     assert all(torch.equal(x, state(unbroken)[name]) for name, x in state(run).items() if name != "best_psnr")
+
+
+@pytest.mark.parametrize("other", ["testing", "extra"])
+def test_a_run_keeps_the_pairs_that_an_earlier_release_chose(other, tmp_path, command, monkeypatch):
+    data, found = tmp_path / "data", []
+    for part in (other, "training"):
+        write_pairs(data / part, [1])
+        found.append(pairs.Pair(f"{part}/1", data / part / "low/1.png", data / part / "high/1.png"))
+    common = ["train", data, *SHALLOW, "--steps=2", "--holdout=0", "-o"]
+    with monkeypatch.context() as patch:
+        patch.setattr(pairs, "find", lambda *_: found)
+        command(*common, tmp_path / "unbroken")
+        command(*common, tmp_path / "run", "--until=1")
+    with pytest.warns(UserWarning, match="2 pairs that an earlier release chose"):
+        command(*common, tmp_path / "run")
+    assert_same(state(tmp_path / "run"), state(tmp_path / "unbroken"))
 
 
 def test_formats_2_to_4_keep_their_names(lol, tmp_path, command):
