@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
-from . import files, images
+from . import files, formats, images, video
 from .pixels import Pixels
 
 Split = Literal["train", "validation", "test"]
+Item = TypeVar("Item")
 Summary = TypeVar("Summary")
 
 SIDES = [("low", "high"), ("low", "normal"), ("input", "target")]
@@ -26,6 +27,7 @@ SPLITS: dict[Split, str] = {
     "validation": f"(?:val(?:id(?:ation|ate)?)?|dev){FILLERS}",
 }
 SIDE_NAMES = {name for pair in SIDES for name in pair}
+UNREADABLE = {".exr", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga"}  # pictures, to be refused by name
 SHOWN_PROBLEMS, NOTED_PATHS = 20, 5
 
 
@@ -112,11 +114,32 @@ def named(paths: Sequence[Path], root: Path) -> dict[str, Path]:
     return {name: same[0] for name, same in found.items()}
 
 
+def pictures(folder: Path) -> list[Path]:
+    """Those that `enhance` would take or refuse, by extension or content. Of an original and its export, the export."""
+    found = images.list_images(folder)
+    listed, stems, passed_over = set(found), {path.with_suffix("") for path in found}, []
+    for path in files.walk(folder):
+        suffix = path.suffix.lower()
+        if path in listed:
+            continue
+        if suffix in formats.BY_SUFFIX or suffix in UNREADABLE or formats.format_of(path):
+            (passed_over if path.with_suffix("") in stems else found).append(path)
+        elif suffix in video.SUFFIXES:
+            passed_over.append(path)
+    note("clips, or originals of other pictures, and left out", passed_over)
+    return found
+
+
+def check_whole(*paths: Path) -> None:
+    """Refuses what `enhance` does by its header."""
+    note("only the first frame is used", [path for path in paths if images.open_(path, whole=True)[1].frames > 1])
+
+
 def splits_in(side: Path, data: Path, wanted: Split) -> dict[Path, Split | None]:
     """Each picture in `side`, which is `data` or a folder below it, and its split."""
     if not side.is_dir():
         raise FileNotFoundError(f"{side} is not a folder")
-    above, found = side.relative_to(data).parts, images.list_images(side)
+    above, found = side.relative_to(data).parts, pictures(side)
     if not found and split_of(above, ()) in (wanted, None):
         raise ValueError(f"{side} holds no images")
     return {path: split_of(above, path.parent.relative_to(side).parts) for path in found}
@@ -166,16 +189,16 @@ def find(data: Path, split: Split, targets: Path | None = None) -> list[Pair]:
     return match(lows, lit)
 
 
-def survey(pairs: Sequence[Pair], summarise: Callable[[Pair, Pixels, Pixels], Summary]) -> list[Summary]:
-    """Reads every pair, and names all those that cannot be used."""
+def survey(items: Sequence[Item], summarise: Callable[[Item], Summary]) -> list[Summary]:
+    """Goes through every pair or picture, and names all those that cannot be used."""
 
-    def attempt(pair: Pair) -> Summary | ValueError:
+    def attempt(item: Item) -> Summary | ValueError:
         try:
-            return summarise(pair, *pair.read())
+            return summarise(item)
         except ValueError as error:
             return error
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(tqdm(pool.map(attempt, pairs), "checking", len(pairs), leave=False, disable=None))
+        results = list(tqdm(pool.map(attempt, items), "checking", len(items), leave=False, disable=None))
     refuse([str(result) for result in results if isinstance(result, ValueError)])
     return [result for result in results if not isinstance(result, ValueError)]

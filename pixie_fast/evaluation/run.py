@@ -15,7 +15,14 @@ from .metrics import FullReference, NoReference, Scores, enhanced
 from .perceptual import SMALLEST_SIDE
 
 
-def check_size(pair: Pair, low: Pixels, target: Pixels) -> None:
+def check_picture(path: Path) -> None:
+    pairs.check_whole(path)
+    images.read(path)
+
+
+def check_pair(pair: Pair) -> None:
+    pairs.check_whole(pair.low, pair.target)
+    low, _ = pair.read()
     if min(low.shape[:2]) < SMALLEST_SIDE:
         raise ValueError(f"{pair.low} is {pairs.size(low)}, and the metrics need {SMALLEST_SIDE} pixels a side")
 
@@ -50,7 +57,7 @@ def evaluate(
     if found := pairs.find(data, "test", targets):
         if outputs is not None:
             found = pairs.match(pairs.by_name(outputs, "test"), {pair.name: pair.target for pair in found}, "output")
-        pairs.survey(found, check_size)
+        pairs.survey(found, check_pair)
         enhance, score = method(weights, outputs, device), FullReference(device, lpips)
         named = {pair.name: pair for pair in found}
 
@@ -65,5 +72,6 @@ def evaluate(
         inputs, files = files, pairs.by_name(outputs, "test")
         pairs.refuse([f"{path} has no output" for name, path in inputs.items() if name not in files])
         files = {name: files[name] for name in inputs}
+    pairs.survey(list(files.values()), check_picture)
     judge, enhance = NoReference(device), method(weights, outputs, device)
     return each(files, lambda name: judge(enhance(images.read(files[name]))))

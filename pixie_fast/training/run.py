@@ -59,15 +59,15 @@ def data_of_run(data: Path, targets: Path | None, run: Path, recipe: Recipe, gro
     def as_it_began() -> scenes.Data | None:
         try:
             before = earlier.find(data, targets) if group.any(stored is not None) else []
-            prepared = scenes.prepare(before, recipe) if before else None
+            prepared = scenes.prepare(before, recipe, whole=False) if before else None
         except (OSError, ValueError):
             return None
         if prepared is None or not group.any(prepared.fingerprint == stored):
             return None
         if {pair.low for pair in before} != {pair.low for pair in found}:
             warnings.warn(
-                f"{run} goes on with the {len(before)} pairs that an earlier release chose, which may include test "
-                "pictures. A new run takes only the training split",
+                f"{run} goes on with the {len(before)} pairs that an earlier release chose. A new run would "
+                "take others, so check that these hold no test pictures",
                 stacklevel=1,
             )
         return prepared

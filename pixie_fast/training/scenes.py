@@ -36,8 +36,13 @@ def scenes(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
     return connected_components(stacked @ stacked.T > SAME_SCENE, directed=False)[1]
 
 
-def prepare(found: Sequence[Pair], recipe: Recipe) -> Data:
-    def summarise(pair: Pair, low: Pixels, target: Pixels) -> tuple[np.ndarray, bytes]:
+def prepare(found: Sequence[Pair], recipe: Recipe, whole: bool = True) -> Data:
+    """Without `whole`, a file of which only a part can be read is used all the same."""
+
+    def summarise(pair: Pair) -> tuple[np.ndarray, bytes]:
+        if whole:
+            pairs.check_whole(pair.low, pair.target)
+        low, target = pair.read()
         if min(low.shape[:2]) < recipe.crop:
             raise ValueError(f"{pair.low} is {pairs.size(low)}, smaller than the crop of {recipe.crop}")
         return thumbnail(target), pair.name.encode(errors="replace") + low[::32, ::32].tobytes() + target[

@@ -3,9 +3,12 @@
 import shutil
 import unicodedata
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from pixie_fast.data import pairs
+from pixie_fast.enhancing import plan
 
 from .conftest import picture, write, write_pairs
 
@@ -139,3 +142,38 @@ def test_a_missing_side(lol):
     (lol / "our485/high").rename(lol / "our485/bright")
     with pytest.raises(ValueError, match="low has no folder beside it"):
         pairs.find(lol, "train")
+
+
+def test_the_files_are_those_that_enhance_takes(tmp_path, capsys):
+    names = ["a", "b.dat", "c.GIF", "d.jfif", *(f"e{x[1:]}{x}" for x in plan.OTHERS)]
+    for name in names:
+        write(tmp_path / name, picture(0), format="PNG") if name[0] != "e" else (tmp_path / name).write_bytes(b"x")
+    (tmp_path / "notes.txt").write_text("x")
+    taken = {source for source, _ in plan.spread(tmp_path, tmp_path / "out", alone=True)}
+    assert set(pairs.by_name(tmp_path, "test").values()) == taken == {tmp_path / name for name in names}
+    for name in ("d.mov", "d.nef", "d.psd"):
+        (tmp_path / name).write_bytes(b"x")
+    assert set(pairs.by_name(tmp_path, "test").values()) == taken
+    assert f"left out: {tmp_path / 'd.mov'}, {tmp_path / 'd.nef'}, {tmp_path / 'd.psd'}" in capsys.readouterr().err
+
+
+def test_every_command_refuses_the_same_files(tmp_path, command, enhance):
+    page, data = Image.fromarray(picture(0)), write_pairs(tmp_path / "data", [0])
+    for side in ("low", "high"):
+        page.save(data / side / "pages.tif", save_all=True, append_images=[page])
+        page.save(data / side / "other.ppm")
+        write(data / side / "floats.tif", picture(0)[..., 0].astype(np.float32))
+    for message in (
+        command("train", data, "-o", tmp_path / "run", "--crop=32", fails=True),
+        command("evaluate", data, fails=True),
+        command("evaluate", data / "low", fails=True),
+        enhance(data / "low", "-o", tmp_path / "out", fails=True),
+    ):
+        assert "pages.tif cannot be read: it has several pages" in message
+        assert "other.ppm cannot be read" in message and "floats.tif cannot be read" in message
+
+
+def test_an_animations_other_frames_are_mentioned(tmp_path, capsys):
+    write(path := tmp_path / "a.png", picture(0), save_all=True, append_images=[Image.fromarray(picture(1))])
+    pairs.check_whole(path)
+    assert f"only the first frame is used: {path}" in capsys.readouterr().err
