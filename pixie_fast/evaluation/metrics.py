@@ -16,6 +16,9 @@ from .perceptual import LPIPS
 
 Scores = dict[str, float]
 
+CPU = torch.device("cpu")
+NIQE_BLOCK = 96
+
 
 def as_batch(pixels: Pixels, device: torch.device) -> Tensor:
     return torch.from_numpy(pixels).to(device)[None].permute(0, 3, 1, 2)
@@ -74,8 +77,6 @@ class FullReference:
 class NoReference:
     """NIQE and CLIP-IQA, from pyiqa."""
 
-    NAMES = ("niqe", "clipiqa")
-
     def __init__(self, device: torch.device) -> None:
         try:
             import pyiqa
@@ -85,14 +86,22 @@ class NoReference:
                 "whose licence is non-commercial: pip install pyiqa"
             ) from error
         self.device = device
-        try:
-            self.metrics: dict[str, Any] = {name: pyiqa.create_metric(name, device=device) for name in self.NAMES}
+        try:  # NIQE takes BasicSR's grey, not pyiqa's of full range. It needs float64, which Apple's GPUs lack
+            self.niqe: Any = pyiqa.create_metric("niqe", device=CPU, color_space="ycbcr")
+            self.clipiqa: Any = pyiqa.create_metric("clipiqa", device=device)
         except OSError as error:
             raise OSError(f"pyiqa could not download the weights of its metrics: {error}") from error
 
     @torch.no_grad()
     def __call__(self, output: Pixels) -> Scores:
-        return {name: metric(as_batch(to_8_bits(output), self.device)).item() for name, metric in self.metrics.items()}
+        output = to_8_bits(output)
+        try:
+            niqe = self.niqe(as_batch(output, CPU)).item()
+        except RuntimeError as error:
+            if min(output.shape[:2]) >= NIQE_BLOCK and not isinstance(error, torch.linalg.LinAlgError):
+                raise
+            raise FloatingPointError(f"NIQE needs blocks of {NIQE_BLOCK} x {NIQE_BLOCK} that are not flat") from error
+        return {"niqe": niqe, "clipiqa": self.clipiqa(as_batch(output, self.device)).item()}
 
 
 def average(rows: list[Scores]) -> Scores:

@@ -107,9 +107,28 @@ def test_no_targets(lol, command, scores, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyiqa", None)
     assert "pip install pyiqa" in command("evaluate", dark, "--outputs", lit, fails=True)
     judges = {"niqe": torch.mean, "clipiqa": torch.amax}
-    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=lambda name, device: judges[name]))
+    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=lambda name, **_: judges[name]))
     want = {"niqe": picture(6).mean() / 255, "clipiqa": picture(6).max() / 255}
     assert scores(dark, "--outputs", lit)[1]["images"]["6"] == pytest.approx(want)
+
+
+def test_niqe_takes_the_y_of_ycbcr_on_the_cpu(monkeypatch):
+    made = {}
+
+    def create_metric(name, **options):
+        made[name] = options
+        return lambda x: torch.tensor(x.device == options["device"])
+
+    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=create_metric))
+    assert metrics.NoReference(meta := torch.device("meta"))(picture(0) / 255) == {"niqe": True, "clipiqa": True}
+    assert made == {"niqe": {"device": torch.device("cpu"), "color_space": "ycbcr"}, "clipiqa": {"device": meta}}
+
+
+def test_a_picture_that_niqe_cannot_fit_is_named(tmp_path, command, monkeypatch):
+    write(tmp_path / "black.png", np.zeros((96, 96, 3), np.uint8))
+    judges = {"niqe": lambda x: torch.linalg.pinv(x / x), "clipiqa": torch.amax}
+    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=lambda name, **_: judges[name]))
+    assert "black.png cannot be scored: NIQE needs" in command("evaluate", tmp_path, "--outputs", tmp_path, fails=True)
 
 
 def test_lpips_and_its_gradient_are_torchmetrics(random_vgg, monkeypatch):
