@@ -29,5 +29,8 @@ def evaluate(
     scores = run.evaluate(data, targets, weights, outputs, lpips, devices.choose(device))
     rich.print(report.table(scores))
     if json is not None:
-        with files.staged(json) as path:
-            path.write_text(report.as_json(scores))
+        try:
+            with files.staged(json) as path:
+                path.write_text(report.as_json(scores))
+        except OSError as error:
+            raise OSError(f"{json} cannot be written: {error.strerror or error}") from error

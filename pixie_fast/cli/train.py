@@ -74,8 +74,12 @@ def train(
         return {x.name: context.params[x.name] for x in fields(kind) if context.params.get(x.name) is not None}
 
     arguments = given(Config) | ({"max_prompt_tokens": None} if max_prompt_tokens == 0 else {})
-    step = run.train(
+    step, signal = run.train(
         data, targets, output, Recipe(**given(Recipe)), arguments, init, run.Operation(**given(run.Operation))
     )
     if os.environ.get("RANK", "0") == "0":
         print(f"At step {step} of {steps}. The weights are in {output / 'last'}")
+        if signal:
+            print("Stopped and saved. The same command resumes the run")
+    if signal:
+        raise typer.Exit(128 + signal)

@@ -1,16 +1,18 @@
 """A run's folder. Every file in it appears whole or not at all, and nothing in it is unpickled."""
 
+import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from ..data.files import is_hidden, staged
-from ..model.checkpoint import read_json, write_json
+from ..model.checkpoint import WEIGHTS, read_json, write_json
 from .recipe import flag
 from .state import State
 
@@ -28,6 +30,17 @@ ADDED_IN_2 = {
 ADDED_IN_3 = {"skies": 0, "tints": 0}
 ADDED_IN_4 = {"whole_prompts": 0}
 SETTINGS, STATE = "run.json", "state.safetensors"
+UNVALIDATED = "unvalidated"  # in the state's metadata
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Neither a full disk's error nor any of safetensors' names the file."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OSError(f"{path} cannot be written: {cause}. Once it can, the same command resumes the run") from error
 
 
 @contextmanager
@@ -45,7 +58,7 @@ def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
             stored = read_json(folder / SETTINGS, FORMAT_VERSION)
             check_same(folder, ADDED_IN_2 | ADDED_IN_3 | ADDED_IN_4 | stored, settings)
         else:
-            with staged(folder / SETTINGS) as path:
+            with writing(folder / SETTINGS), staged(folder / SETTINGS) as path:
                 write_json(path, FORMAT_VERSION, settings)
         yield
 
@@ -65,16 +78,28 @@ def check_same(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -
         raise FileExistsError(f"{folder} holds another run, with {'; '.join(differences)}. Choose another folder")
 
 
+def publish(checkpoint: Path, state: State) -> None:
+    with writing(checkpoint):
+        state.published.save_pretrained(checkpoint)
+
+
 def save(folder: Path, state: State) -> None:
     if not state.is_finite():
         raise FloatingPointError(f"Training diverged before step {state.step}. The last checkpoint is unchanged")
-    state.published.save_pretrained(folder / "last")  # first, so that it is there once the state says "finished"
-    with staged(folder / STATE) as path:
-        save_file({name: x.contiguous() for name, x in state.tensors().items()}, path)
+    with writing(folder / STATE), staged(folder / STATE) as path:  # first, since `restore` makes `last` from it
+        tensors = {name: x.contiguous() for name, x in state.tensors().items()}
+        save_file(tensors, path, {UNVALIDATED: "true"} if state.owes_validation else None)
+    publish(folder / "last", state)
 
 
 def restore(folder: Path, state: State) -> None:
+    """Also writes `last` again, which may be gone, damaged or behind."""
     if not (path := folder / STATE).exists():
+        if (folder / "last" / WEIGHTS).exists():
+            raise FileNotFoundError(
+                f"{path} is gone, so the run cannot resume. To go on from its weights, choose another folder "
+                f"and give --init {folder / 'last'}"
+            )
         return
     try:
         stored, live = load_file(path), state.tensors()
@@ -84,3 +109,11 @@ def restore(folder: Path, state: State) -> None:
         raise ValueError(f"{path} does not belong to the run in {folder / SETTINGS}")
     for name, x in live.items():
         x.copy_(stored[name])
+    with safe_open(path, "pt") as file:
+        state.owes_validation = UNVALIDATED in (file.metadata() or {})
+    publish(folder / "last", state)
+    if state.best_psnr > -math.inf and not (folder / "best" / WEIGHTS).exists():
+        warnings.warn(
+            f"{folder / 'best'} is gone. It is written again only if validation passes {state.best_psnr:.2f} dB",
+            stacklevel=1,
+        )

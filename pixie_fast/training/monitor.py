@@ -1,7 +1,9 @@
 """What the first process does between steps: progress, curves, validation and checkpoints."""
 
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +15,41 @@ from ..evaluation.metrics import FullReference, average, enhanced
 from . import folder
 from .ledger import Entry
 from .state import State
+from .stopping import Request
 
 CURVE_STEPS = 20
 PICTURES = 4
 
 
+@contextmanager
+def curves_in(logs: Path, first_step: int) -> Iterator[SummaryWriter]:
+    """TensorBoard's thread prints a traceback for a failed write, which the writer's next call raises anyway."""
+
+    def quiet(failure: threading.ExceptHookArgs) -> None:
+        if not (isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard")):
+            hook(failure)
+
+    hook, threading.excepthook = threading.excepthook, quiet
+    try:
+        with folder.writing(logs):
+            curves = SummaryWriter(logs, purge_step=first_step)
+        try:
+            yield curves
+        finally:
+            with folder.writing(logs):
+                curves.close()
+    finally:
+        threading.excepthook = hook
+
+
 class Monitor:
     def __init__(
-        self, run: Path, state: State, validation: Sequence[Pair], validate_every: int, save_minutes: float
-    ) -> None:
-        self.run, self.state, self.validation = run, state, validation
+        self, run: Path, state: State, curves: SummaryWriter, validation: Sequence[Pair], validate_every: int,
+        save_minutes: float, stop: Request,
+    ) -> None:  # fmt: skip
+        self.run, self.state, self.curves, self.validation, self.stop = run, state, curves, validation, stop
         self.validate_every, self.save_seconds, self.saved_at = validate_every, 60 * save_minutes, time.monotonic()
-        self.curves = SummaryWriter(run / "logs", purge_step=int(state.step) + 1)
+        self.saved_step = int(state.step)
         self.bar = tqdm(total=state.recipe.steps, initial=int(state.step), unit="step", disable=None)
         self.losses: list[dict[str, float]] = []
 
@@ -48,6 +73,12 @@ class Monitor:
         if is_best or last or (not skipped and self.is_save_due()):
             self.save()
 
+    def catch_up(self) -> None:
+        """With a validation that a stop cut short."""
+        if self.state.owes_validation:
+            self.validate(int(self.state.step))
+            self.save()
+
     def draw_losses(self, step: int) -> None:
         means = average(self.losses)
         self.losses.clear()
@@ -61,6 +92,9 @@ class Monitor:
         device = self.state.device
         score, rows = FullReference(device, lpips=False), []
         for index, pair in enumerate(self.validation):
+            if self.stop.signal:  # a scheduler waits only seconds
+                self.state.owes_validation = True
+                return False
             low, target = pair.read()
             try:
                 output = enhanced(self.state.published, low, device)
@@ -71,7 +105,7 @@ class Monitor:
             rows.append(score(output, target))
             if index < PICTURES:
                 self.curves.add_image(f"validation/{index}", np.hstack([low, output, target]), step, dataformats="HWC")
-        means = average(rows)
+        means, self.state.owes_validation = average(rows), False
         for name, value in means.items():
             self.curves.add_scalar(f"validation/{name}", value, step)
         self.bar.write(
@@ -80,14 +114,17 @@ class Monitor:
         )
         if is_best := bool(means["psnr"] > self.state.best_psnr and self.state.is_finite()):
             self.state.best_psnr.fill_(means["psnr"])
-            self.state.published.save_pretrained(self.run / "best")
+            folder.publish(self.run / "best", self.state)
         return is_best
 
     def save(self) -> None:
-        self.curves.flush()
         folder.save(self.run, self.state)
-        self.saved_at = time.monotonic()
+        self.saved_at, self.saved_step = time.monotonic(), int(self.state.step)
+        self.curves.flush()
+
+    def before_stop(self) -> None:
+        if self.saved_step != int(self.state.step):
+            self.save()
 
     def close(self) -> None:
         self.bar.close()
-        self.curves.close()

@@ -21,8 +21,13 @@ class Processes(NamedTuple):
             x.register_hook(lambda grad: grad.flatten().view(grad.shape))
         return nn.parallel.DistributedDataParallel(model)
 
+    @property
+    def is_free_to_ask(self) -> bool:
+        """Whether `any` waits for no GPU."""
+        return self.size == 1 or self.device.type == "cpu"
+
     def any(self, flag: bool) -> bool:
-        """Whether it is set in any process. Every process must ask, and on a GPU that waits for it."""
+        """Whether it is set in any process. Every process must ask."""
         if self.size == 1:
             return flag
         dist.all_reduce(count := torch.tensor(int(flag), device=self.device))

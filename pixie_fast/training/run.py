@@ -1,12 +1,13 @@
 """The training loop."""
 
 import os
+import signal
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -16,11 +17,11 @@ from ..data import pairs
 from ..evaluation.perceptual import random_lpips
 from ..model import PixIE
 from ..model.trial import checked_backend
-from . import earlier, folder, processes, replay, samples, scenes
+from . import earlier, folder, processes, replay, samples, scenes, stopping
 from .batches import Batch, Batches, Tensors
 from .ledger import Ledger
 from .loss import Loss
-from .monitor import CURVE_STEPS, Monitor
+from .monitor import CURVE_STEPS, Monitor, curves_in
 from .prompts import Prompts
 from .recipe import Recipe
 from .state import State
@@ -37,6 +38,11 @@ class Operation:
     device: str | None = None
     bf16: bool | None = None
     workers: int | None = None
+
+
+class Outcome(NamedTuple):
+    step: int
+    signal: int  # that stopped the run, or 0
 
 
 def make_repeatable() -> None:
@@ -86,9 +92,9 @@ def data_of_run(data: Path, targets: Path | None, run: Path, recipe: Recipe, gro
 def train(
     data: Path, targets: Path | None, run: Path, recipe: Recipe, arguments: dict[str, Any], init: str | None,
     how: Operation,
-) -> int:  # fmt: skip
-    """Starts or resumes the run in the folder `run`, and returns the step that it reached."""
-    device = devices.choose(how.device)
+) -> Outcome:  # fmt: skip
+    """Starts or resumes the run in the folder `run`."""
+    device, stop = devices.choose(how.device), stopping.Request()
     with ExitStack() as stack:
         group = stack.enter_context(processes.join(device))
         if recipe.batch % group.size:
@@ -105,9 +111,9 @@ def train(
             stack.enter_context(folder.claim(run, settings))
             folder.restore(run, state)
             print(f"Training on {len(training)} pairs and validating on {len(validation)}, from step {state.step}")
-            monitor = stack.enter_context(
-                closing(Monitor(run, state, validation, how.validate_every, how.save_minutes))
-            )
+            curves = stack.enter_context(curves_in(run / "logs", int(state.step) + 1))
+            monitor = Monitor(run, state, curves, validation, how.validate_every, how.save_minutes, stop)
+            stack.enter_context(closing(monitor)).catch_up()
         group.share(state.tensors().values())
 
         steps = range(int(state.step), min(how.until or recipe.steps, recipe.steps))
@@ -121,27 +127,37 @@ def train(
         with step.casting():
             stack.enter_context(checked_backend(model, True, random_lpips if recipe.lpips else None))
         work: Work = replay.Replayed(step.work, state) if group.size == 1 and replay.is_possible(device) else step.work
-        take_steps(lambda batch: work(step.begin(batch)), steps, loader, how.validate_every, monitor)
-        return int(state.step)
+        with stop.listening(), stopping.loading(loader) as loaded:
+            take_steps(lambda batch: work(step.begin(batch)), steps, loaded, how.validate_every, monitor, group, stop)
+        return Outcome(int(state.step), stop.signal)
 
 
 def take_steps(
     take: Callable[[Batch], Tensors], steps: range, batches: Iterable[Batch], validate_every: int,
-    monitor: Monitor | None,
+    monitor: Monitor | None, group: processes.Processes, stop: stopping.Request,
 ) -> None:  # fmt: skip
     """The host waits for the device only to log, validate or save."""
     ledger = Ledger()
+
+    def read(check: bool) -> None:
+        entries = ledger.read()
+        if monitor is not None:
+            monitor.report(entries)
+        if check:
+            ledger.check()
+
     for done, batch in zip(steps, batches, strict=True):
         ledger.add(step := done + 1, take(batch))
         if monitor is not None:
             monitor.bar.update()
         all_read = step % CURVE_STEPS == 0 or step % validate_every == 0 or step == steps.stop
-        if not all_read and (monitor is None or not monitor.is_save_due()):
-            continue
-        entries = ledger.read()
-        if monitor is not None:
-            monitor.report(entries)
-        if all_read:  # so that the processes stop together
-            ledger.check()
-        if monitor is not None:
-            monitor.after_step(ledger.skipped > 0, last=step == steps.stop)
+        if all_read or (monitor is not None and monitor.is_save_due()):
+            read(check=all_read)  # so that the processes stop together
+            if monitor is not None:
+                monitor.after_step(ledger.skipped > 0, last=step == steps.stop)
+        if (all_read or group.is_free_to_ask) and group.any(bool(stop.signal)):
+            stop.make(signal.SIGTERM)  # if only another process had one
+            read(check=True)
+            if monitor is not None:
+                monitor.before_stop()
+            return

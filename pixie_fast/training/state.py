@@ -17,6 +17,7 @@ class State:
         self.published = copy.deepcopy(model).requires_grad_(False) if recipe.ema else model
         self.optimizers = Optimizers(model, recipe)
         self.step, self.best_psnr = torch.tensor(0), torch.tensor(-math.inf)  # these two are on the host
+        self.owes_validation = False  # this step's was cut short
         self.device = self.optimizers.device
         self.rate, self.decay = (torch.zeros((), device=self.device) for _ in range(2))
 

@@ -17,6 +17,8 @@ class Step:
 
     def __init__(self, state: State, model: nn.Module, loss: nn.Module, prompts: Prompts | None, bf16: bool) -> None:
         self.state, self.model, self.loss, self.prompts, self.bf16 = state, model, loss, prompts, bf16
+        # DDP regroups the gradients after its first backward, which changes the order of a sum over three processes.
+        self.needs_rehearsal = isinstance(model, nn.parallel.DistributedDataParallel)
 
     def casting(self) -> torch.autocast:
         return torch.autocast(self.state.device.type, torch.bfloat16, enabled=self.bf16)
@@ -30,11 +32,19 @@ class Step:
                 inputs["parts"] = self.prompts.parts_of_wholes(batch.wholes, inputs["order"])
         return inputs
 
-    def work(self, inputs: Tensors) -> Tensors:
-        """The part that a CUDA graph can hold. Returns the terms of the loss, and `skipped` as 0 or 1."""
+    def backward(self, inputs: Tensors) -> Tensors:
         with self.casting():
             tokens = None if self.prompts is None else self.prompts(inputs)
-            losses = self.loss(self.model(inputs["low"], tokens), inputs["target"])
+            losses: Tensors = self.loss(self.model(inputs["low"], tokens), inputs["target"])
         # A loss that is not finite makes every gradient NaN, so that all processes skip the step together.
         losses["total"].backward(1 + 0 * losses["total"].detach())
+        return losses
+
+    def work(self, inputs: Tensors) -> Tensors:
+        """The part that a CUDA graph can hold. Returns the terms of the loss, and `skipped` as 0 or 1."""
+        if self.needs_rehearsal:
+            self.backward(inputs)
+            self.state.model.zero_grad()
+            self.needs_rehearsal = False
+        losses = self.backward(inputs)
         return {name: x.detach().float() for name, x in (losses | {"skipped": self.state.advance()}).items()}

@@ -99,6 +99,8 @@ def test_mistakes_are_named(lol, tmp_path, command):
     assert "6.png has no output" in command("evaluate", lol, "--outputs", outputs, fails=True)
     assert "not both" in command("evaluate", lol, "--outputs", outputs, "--weights", "x", fails=True)
     assert "7.png exists" in command("evaluate", lol, "--json", outputs / "7.png", fails=True)
+    unwritable = ["--outputs", lol / "eval15/low", "--no-lpips", "--json", outputs / "7.png/scores.json"]
+    assert "scores.json cannot be written" in command("evaluate", lol, *unwritable, fails=True)
     assert "'toaster' cannot be used" in command("evaluate", lol, "--device", "toaster", fails=True)
 
 

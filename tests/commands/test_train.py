@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,8 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pixie_fast
 from pixie_fast.data import pairs
+from pixie_fast.training import monitor
 from pixie_fast.training.folder import STATE
 from pixie_fast.training.loss import Loss
+from pixie_fast.training.step import Step
 
 from ..support import ROOT, assert_same, python
 from .conftest import TORCHRUN, picture, write, write_pairs
@@ -127,6 +131,91 @@ def test_two_processes_follow_one(lol, tmp_path, command):
     for part in ("model.", ".exp_avg"):
         got, want = (torch.cat([x[name].flatten() for name in one if part in name]) for x in (two, one))
         assert (got - want).norm() <= 1e-4 * want.norm()
+
+
+@pytest.mark.slow
+def test_three_processes_resume_exactly(lol, tmp_path):
+    three = [x.replace("node=2", "node=3") for x in TORCHRUN]
+    common = [*three, "train", lol, *SHALLOW, "--batch=3", "--steps=3", "-o"]
+    python(*common, tmp_path / "whole")
+    for until in (1, 3):
+        python(*common, tmp_path / "parts", f"--until={until}")
+    assert_same(state(tmp_path / "parts"), state(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize(
+    ("number", "owner", "name", "step"),
+    [(signal.SIGINT, Step, "work", 1), (signal.SIGTERM, monitor, "enhanced", 2)],
+    ids=["in a step", "in validation"],
+)
+def test_a_signal_saves_and_changes_no_result(number, owner, name, step, lol, tmp_path, command, monkeypatch):
+    common, run = ["train", lol, *SHALLOW, "--steps=2", "--holdout=0.3", "-o"], tmp_path / "run"
+    command(*common, tmp_path / "whole")
+    original, handler = getattr(owner, name), signal.signal(number, signal.default_int_handler)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *arguments: (signal.raise_signal(number), original(*arguments))[1])
+        assert command(*common, run, fails=True) == 128 + number
+    assert signal.signal(number, handler) is signal.default_int_handler
+    assert state(run)["step"] == step and (run / "last").exists() and not (run / "best").exists()
+    command(*common, run)
+    assert_same(state(run), state(tmp_path / "whole"))
+    assert (run / "best").exists() and "validation PSNR" not in command(*common, run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [["-m", "pixie_fast"], TORCHRUN], ids=["alone", "torchrun"])
+def test_sigterm_to_a_whole_job_saves(launcher, lol, tmp_path):
+    options = [*SHALLOW, "--workers=1", "--steps=9999", "--validate-every=20", "-o", run := tmp_path / "run"]
+    arguments = [sys.executable, *launcher, "train", *map(str, [lol, *options])]
+    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True) as job:
+        while not (run / "last/config.json").exists():
+            assert job.poll() is None
+            time.sleep(0.01)
+        time.sleep(0.2)
+        os.killpg(job.pid, signal.SIGTERM)
+        printed = job.communicate(timeout=60)[0]
+    assert job.returncode and state(run)["step"] > 20 and f"At step {state(run)['step']} of 9999" in printed
+
+
+def test_what_is_gone_from_a_run_is_written_again_or_named(lol, tmp_path, command):
+    command(*(common := ["train", lol, *SHALLOW, "--ema=0.9", "--steps=2", "-o", run := tmp_path / "run"]))
+    before = files(run / "last")
+    for name in ("last", "best"):
+        shutil.rmtree(run / name)
+    with pytest.warns(UserWarning, match="best is gone"):
+        command(*common)
+    assert files(run / "last") == before
+    (run / STATE).unlink()
+    assert f"{STATE} is gone" in command(*common, fails=True)
+    assert files(run / "last") == before
+
+
+@pytest.mark.parametrize(("limit", "name"), [(10_000, "last"), (None, STATE)])
+def test_a_failed_write_is_named_and_loses_no_checkpoint(limit, name, lol, tmp_path, command):
+    resource = pytest.importorskip("resource")
+    common = ["train", lol, *SHALLOW, "--steps=2", "--holdout=0", "-o", run := tmp_path / "run"]
+    command(*common, "--until=1")
+    limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), state(run)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit or (run / STATE).stat().st_size - 1, limits[1]))
+    try:
+        message = command(*common, fails=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"{name} cannot be written" in message and "File too large" in message
+    assert_same(state(run), before)
+    assert "At step 2" in command(*common)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("fails_at", [b"brain.Event", b"loss/total"])
+def test_curves_that_cannot_be_written_are_named(fails_at, lol, tmp_path, command, monkeypatch):
+    def write_record(self, data):
+        if fails_at in data:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", write_record)
+    message = command("train", lol, *SHALLOW, "--steps=1", "-o", tmp_path / "run", fails=True)
+    assert "logs cannot be written: No space left on device" in message
 
 
 def test_another_run_is_never_overwritten(lol, tmp_path, command):
