@@ -83,14 +83,16 @@ def choose(splits: dict[Path, Split | None], split: Split, data: Path) -> list[P
     if present <= {None}:
         return list(splits)
     if present == {"train", None}:
-        named, other = (next(path.parent for path in splits if splits[path] == x) for x in ("train", None))
+        known, other = (next(path.parent for path in splits if splits[path] == x) for x in ("train", None))
         raise ValueError(
-            f"{named} is for training, but {other} is in no split and may be for testing. "
+            f"{known} is for training, but {other} is in no split and may be for testing. "
             "Move it into a folder named train or test, or name only the folder to use"
         )
     wanted = present & {"train", None} if split == "train" else present & {split} or present & {"validation"}
     if not wanted:
-        raise ValueError(f"{data} has no {split} split. To use another, name its folder: {next(iter(splits)).parent}")
+        first = next(iter(splits)).parent
+        folder = first.parent if first.name.casefold() in SIDE_NAMES else f"{first}, and any targets with --targets"
+        raise ValueError(f"{data} has no {split} split. To use another, name its folder: {folder}")
     note("in another split, and left out", [path.parent for path in splits if splits[path] not in wanted])
     return [path for path in splits if splits[path] in wanted]
 
@@ -117,7 +119,7 @@ def named(paths: Sequence[Path], root: Path) -> dict[str, Path]:
 def pictures(folder: Path) -> list[Path]:
     """Those that `enhance` would take or refuse, by extension or content. Of an original and its export, the export."""
     found = images.list_images(folder)
-    listed, stems, passed_over = set(found), {path.with_suffix("") for path in found}, []
+    listed, stems, passed_over = set(found), {path.with_suffix("") for path in found}, list[Path]()
     for path in files.walk(folder):
         suffix = path.suffix.lower()
         if path in listed:

@@ -51,7 +51,7 @@ def test_any_two_folders(tmp_path):
 
 def test_a_test_split_is_not_trained_on_by_accident(tmp_path):
     write_pairs(tmp_path / "eval15", [1])
-    with pytest.raises(ValueError, match="no train split"):
+    with pytest.raises(ValueError, match=r"no train split.*eval15$"):
         pairs.find(tmp_path, "train")
     assert len(pairs.find(tmp_path / "eval15", "train")) == 1
 
