@@ -16,6 +16,9 @@ from .perceptual import LPIPS
 
 Scores = dict[str, float]
 
+CPU = torch.device("cpu")
+NIQE_BLOCK = 96
+
 
 def as_batch(pixels: Pixels, device: torch.device) -> Tensor:
     return torch.from_numpy(pixels).to(device)[None].permute(0, 3, 1, 2)
@@ -29,7 +32,10 @@ def to_8_bits(pixels: np.ndarray) -> Pixels:
 def enhanced(model: PixIE, low: Pixels, device: torch.device) -> Pixels:
     """The output as an 8-bit file would hold it."""
     with checked_backend(model):
-        return to_8_bits(model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy())
+        output = model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy()
+    if not np.isfinite(output).all():  # before clipping, which would hide an infinity
+        raise FloatingPointError("the model's output is not finite")
+    return to_8_bits(output)
 
 
 def gt_mean(output: Pixels, target: Pixels) -> Pixels:
@@ -71,8 +77,6 @@ class FullReference:
 class NoReference:
     """NIQE and CLIP-IQA, from pyiqa."""
 
-    NAMES = ("niqe", "clipiqa")
-
     def __init__(self, device: torch.device) -> None:
         try:
             import pyiqa
@@ -82,14 +86,22 @@ class NoReference:
                 "whose licence is non-commercial: pip install pyiqa"
             ) from error
         self.device = device
-        try:
-            self.metrics: dict[str, Any] = {name: pyiqa.create_metric(name, device=device) for name in self.NAMES}
+        try:  # NIQE takes BasicSR's grey, not pyiqa's of full range. It needs float64, which Apple's GPUs lack
+            self.niqe: Any = pyiqa.create_metric("niqe", device=CPU, color_space="ycbcr")
+            self.clipiqa: Any = pyiqa.create_metric("clipiqa", device=device)
         except OSError as error:
             raise OSError(f"pyiqa could not download the weights of its metrics: {error}") from error
 
     @torch.no_grad()
     def __call__(self, output: Pixels) -> Scores:
-        return {name: metric(as_batch(to_8_bits(output), self.device)).item() for name, metric in self.metrics.items()}
+        output = to_8_bits(output)
+        try:
+            niqe = self.niqe(as_batch(output, CPU)).item()
+        except RuntimeError as error:
+            if min(output.shape[:2]) >= NIQE_BLOCK and not isinstance(error, torch.linalg.LinAlgError):
+                raise
+            raise FloatingPointError(f"NIQE needs blocks of {NIQE_BLOCK} x {NIQE_BLOCK} that are not flat") from error
+        return {"niqe": niqe, "clipiqa": self.clipiqa(as_batch(output, self.device)).item()}
 
 
 def average(rows: list[Scores]) -> Scores:

@@ -67,6 +67,22 @@ def test_a_model_that_adds_nothing_scores_as_its_input(lol, tmp_path, scores):
     assert list(result["images"]) == ["6", "7"]
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_an_output_that_is_not_finite_gets_no_score(value, lol, tmp_path, command):
+    model = pixie_fast.PixIE(width=8, dppb=False, denoise=False)
+    model.fusion.conv2.bias.detach()[0] = value
+    model.save_pretrained(tmp_path / "model")
+    options = ["--weights", tmp_path / "model", "--no-lpips", "--json", tmp_path / "scores.json"]
+    assert "6.png cannot be scored: the model's output is not finite" in command("evaluate", lol, *options, fails=True)
+    assert not (tmp_path / "scores.json").exists()
+
+
+def test_a_score_that_is_not_a_number_is_an_error(lol, command, monkeypatch):
+    monkeypatch.setattr(metrics, "ssim", lambda *_: math.nan)
+    message = command("evaluate", lol, "--outputs", lol / "eval15/low", "--no-lpips", fails=True)
+    assert "6.png cannot be scored: its ssim is nan" in message
+
+
 def test_outputs_in_subfolders(tmp_path, scores):
     for camera in ("Huawei", "Nikon"):
         write_pairs(tmp_path / "lsrw/Eval" / camera, [1])
@@ -83,6 +99,8 @@ def test_mistakes_are_named(lol, tmp_path, command):
     assert "6.png has no output" in command("evaluate", lol, "--outputs", outputs, fails=True)
     assert "not both" in command("evaluate", lol, "--outputs", outputs, "--weights", "x", fails=True)
     assert "7.png exists" in command("evaluate", lol, "--json", outputs / "7.png", fails=True)
+    unwritable = ["--outputs", lol / "eval15/low", "--no-lpips", "--json", outputs / "7.png/scores.json"]
+    assert "scores.json cannot be written" in command("evaluate", lol, *unwritable, fails=True)
     assert "'toaster' cannot be used" in command("evaluate", lol, "--device", "toaster", fails=True)
 
 
@@ -91,9 +109,28 @@ def test_no_targets(lol, command, scores, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyiqa", None)
     assert "pip install pyiqa" in command("evaluate", dark, "--outputs", lit, fails=True)
     judges = {"niqe": torch.mean, "clipiqa": torch.amax}
-    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=lambda name, device: judges[name]))
+    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=lambda name, **_: judges[name]))
     want = {"niqe": picture(6).mean() / 255, "clipiqa": picture(6).max() / 255}
     assert scores(dark, "--outputs", lit)[1]["images"]["6"] == pytest.approx(want)
+
+
+def test_niqe_takes_the_y_of_ycbcr_on_the_cpu(monkeypatch):
+    made = {}
+
+    def create_metric(name, **options):
+        made[name] = options
+        return lambda x: torch.tensor(x.device == options["device"])
+
+    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=create_metric))
+    assert metrics.NoReference(meta := torch.device("meta"))(picture(0) / 255) == {"niqe": True, "clipiqa": True}
+    assert made == {"niqe": {"device": torch.device("cpu"), "color_space": "ycbcr"}, "clipiqa": {"device": meta}}
+
+
+def test_a_picture_that_niqe_cannot_fit_is_named(tmp_path, command, monkeypatch):
+    write(tmp_path / "black.png", np.zeros((96, 96, 3), np.uint8))
+    judges = {"niqe": lambda x: torch.linalg.pinv(x / x), "clipiqa": torch.amax}
+    monkeypatch.setitem(sys.modules, "pyiqa", SimpleNamespace(create_metric=lambda name, **_: judges[name]))
+    assert "black.png cannot be scored: NIQE needs" in command("evaluate", tmp_path, "--outputs", tmp_path, fails=True)
 
 
 def test_lpips_and_its_gradient_are_torchmetrics(random_vgg, monkeypatch):

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -12,10 +14,14 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pixie_fast
+from pixie_fast.data import pairs
+from pixie_fast.training import monitor
+from pixie_fast.training.folder import STATE
 from pixie_fast.training.loss import Loss
+from pixie_fast.training.step import Step
 
 from ..support import ROOT, assert_same, python
-from .conftest import TORCHRUN, picture, write
+from .conftest import TORCHRUN, picture, write, write_pairs
 
 TINY = ["--width=8", "--crop=32", "--batch=2", "--lpips=0", "--no-bf16", "--device=cpu", "--lr=2e-3"]
 SHALLOW = [*TINY, "--no-dppb", "--no-denoise"]
@@ -127,6 +133,91 @@ def test_two_processes_follow_one(lol, tmp_path, command):
         assert (got - want).norm() <= 1e-4 * want.norm()
 
 
+@pytest.mark.slow
+def test_three_processes_resume_exactly(lol, tmp_path):
+    three = [x.replace("node=2", "node=3") for x in TORCHRUN]
+    common = [*three, "train", lol, *SHALLOW, "--batch=3", "--steps=3", "-o"]
+    python(*common, tmp_path / "whole")
+    for until in (1, 3):
+        python(*common, tmp_path / "parts", f"--until={until}")
+    assert_same(state(tmp_path / "parts"), state(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize(
+    ("number", "owner", "name", "step"),
+    [(signal.SIGINT, Step, "work", 1), (signal.SIGTERM, monitor, "enhanced", 2)],
+    ids=["in a step", "in validation"],
+)
+def test_a_signal_saves_and_changes_no_result(number, owner, name, step, lol, tmp_path, command, monkeypatch):
+    common, run = ["train", lol, *SHALLOW, "--steps=2", "--holdout=0.3", "-o"], tmp_path / "run"
+    command(*common, tmp_path / "whole")
+    original, handler = getattr(owner, name), signal.signal(number, signal.default_int_handler)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *arguments: (signal.raise_signal(number), original(*arguments))[1])
+        assert command(*common, run, fails=True) == 128 + number
+    assert signal.signal(number, handler) is signal.default_int_handler
+    assert state(run)["step"] == step and (run / "last").exists() and not (run / "best").exists()
+    command(*common, run)
+    assert_same(state(run), state(tmp_path / "whole"))
+    assert (run / "best").exists() and "validation PSNR" not in command(*common, run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [["-m", "pixie_fast"], TORCHRUN], ids=["alone", "torchrun"])
+def test_sigterm_to_a_whole_job_saves(launcher, lol, tmp_path):
+    options = [*SHALLOW, "--workers=1", "--steps=9999", "--validate-every=20", "-o", run := tmp_path / "run"]
+    arguments = [sys.executable, *launcher, "train", *map(str, [lol, *options])]
+    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, text=True, start_new_session=True) as job:
+        while not (run / "last/config.json").exists():
+            assert job.poll() is None
+            time.sleep(0.01)
+        time.sleep(0.2)
+        os.killpg(job.pid, signal.SIGTERM)
+        printed = job.communicate(timeout=60)[0]
+    assert job.returncode and state(run)["step"] > 20 and f"At step {state(run)['step']} of 9999" in printed
+
+
+def test_what_is_gone_from_a_run_is_written_again_or_named(lol, tmp_path, command):
+    command(*(common := ["train", lol, *SHALLOW, "--ema=0.9", "--steps=2", "-o", run := tmp_path / "run"]))
+    before = files(run / "last")
+    for name in ("last", "best"):
+        shutil.rmtree(run / name)
+    with pytest.warns(UserWarning, match="best is gone"):
+        command(*common)
+    assert files(run / "last") == before
+    (run / STATE).unlink()
+    assert f"{STATE} is gone" in command(*common, fails=True)
+    assert files(run / "last") == before
+
+
+@pytest.mark.parametrize(("limit", "name"), [(10_000, "last"), (None, STATE)])
+def test_a_failed_write_is_named_and_loses_no_checkpoint(limit, name, lol, tmp_path, command):
+    resource = pytest.importorskip("resource")
+    common = ["train", lol, *SHALLOW, "--steps=2", "--holdout=0", "-o", run := tmp_path / "run"]
+    command(*common, "--until=1")
+    limits, before = resource.getrlimit(resource.RLIMIT_FSIZE), state(run)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit or (run / STATE).stat().st_size - 1, limits[1]))
+    try:
+        message = command(*common, fails=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"{name} cannot be written" in message and "File too large" in message
+    assert_same(state(run), before)
+    assert "At step 2" in command(*common)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("fails_at", [b"brain.Event", b"loss/total"])
+def test_curves_that_cannot_be_written_are_named(fails_at, lol, tmp_path, command, monkeypatch):
+    def write_record(self, data):
+        if fails_at in data:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", write_record)
+    message = command("train", lol, *SHALLOW, "--steps=1", "-o", tmp_path / "run", fails=True)
+    assert "logs cannot be written: No space left on device" in message
+
+
 def test_another_run_is_never_overwritten(lol, tmp_path, command):
     common = ["train", lol, *SHALLOW, "--steps=2", "-o", run := tmp_path / "run"]
     command(*common, "--until=1")
@@ -159,6 +250,15 @@ def test_a_step_that_is_not_finite_changes_nothing(poison, lol, tmp_path, comman
     assert_same(state(run), before)
     assert "Step 3 was skipped" in command(*common, "--until=3")
     assert_same(state(run), before | {"step": torch.tensor(3)})
+
+
+def test_weights_that_overflow_in_validation_replace_no_checkpoint(lol, tmp_path, command):
+    common = ["train", lol, *SHALLOW, "--steps=2", "-o", run := tmp_path / "run"]
+    command(*common, "--until=1")
+    save_file(before := {name: 1e30 * x if "model." in name else x for name, x in state(run).items()}, run / STATE)
+    assert "Training diverged by step 2" in command(*common, fails=True)
+    assert_same(state(run), before)
+    assert not (run / "best").exists()
 
 
 def test_bad_pairs_are_named_before_anything_is_written(lol, tmp_path, command):
@@ -228,6 +328,22 @@ def test_a_run_in_format_2_or_3_resumes_whole(lol, tmp_path, command, version, o
     (run / "run.json").write_text(json.dumps({name: x for name, x in settings.items() if name not in lacking}))
     assert "from step 1" in command(*common, run)
     assert all(torch.equal(x, state(unbroken)[name]) for name, x in state(run).items() if name != "best_psnr")
+
+
+@pytest.mark.parametrize("other", ["testing", "extra"])
+def test_a_run_keeps_the_pairs_that_an_earlier_release_chose(other, tmp_path, command, monkeypatch):
+    data, found = tmp_path / "data", []
+    for part in (other, "training"):
+        write_pairs(data / part, [1])
+        found.append(pairs.Pair(f"{part}/1", data / part / "low/1.png", data / part / "high/1.png"))
+    common = ["train", data, *SHALLOW, "--steps=2", "--holdout=0", "-o"]
+    with monkeypatch.context() as patch:
+        patch.setattr(pairs, "find", lambda *_: found)
+        command(*common, tmp_path / "unbroken")
+        command(*common, tmp_path / "run", "--until=1")
+    with pytest.warns(UserWarning, match="2 pairs that an earlier release chose"):
+        command(*common, tmp_path / "run")
+    assert_same(state(tmp_path / "run"), state(tmp_path / "unbroken"))
 
 
 def test_formats_2_to_4_keep_their_names(lol, tmp_path, command):
