@@ -8,26 +8,19 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tqdm import tqdm
 
 from . import files, formats, images, video
 from .pixels import Pixels
+from .splits import Split, split_named, split_of
 
-Split = Literal["train", "validation", "test"]
 Item = TypeVar("Item")
 Summary = TypeVar("Summary")
 
 SIDES = [("low", "high"), ("low", "normal"), ("input", "target")]
-FILLERS = "(?:data|sets?|splits?|images?|imgs?|pairs?)*"
-SPLITS: dict[Split, str] = {
-    "train": f"train(?:ing)?(?:val)?{FILLERS}",
-    "test": f"(?:test(?:s|ing)?|eval(?:uation)?|h[eo]ldout|unseen){FILLERS}",
-    "validation": f"(?:val(?:id(?:ation|ate)?)?|dev){FILLERS}",
-}
 SIDE_NAMES = {name for pair in SIDES for name in pair}
-UNREADABLE = {".exr", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga"}  # pictures, to be refused by name
 SHOWN_PROBLEMS, NOTED_PATHS = 20, 5
 
 
@@ -57,24 +50,6 @@ def note(what: str, paths: Iterable[Path]) -> None:
     if (names := list(dict.fromkeys(map(str, paths)))) and os.environ.get("RANK", "0") == "0":
         more = f" and {len(names) - NOTED_PATHS} more" * (len(names) > NOTED_PATHS)
         print(f"Note: {what}: {', '.join(names[:NOTED_PATHS])}{more}", file=sys.stderr)
-
-
-def split_named(folder: str) -> Split | None:
-    """`LOL_Train`, `testset` and `eval15` name splits. `latest`, `train station` and `train_test_split` do not."""
-    if folder.casefold() == "our485":
-        return "train"
-    text = re.sub("(h[eo]ld)[-_ ]out", r"\1out", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder).casefold())
-    words = [word for word in re.findall(r"[^\W\d_]+", text) if not re.fullmatch(FILLERS, word)]
-    found = [split for split, pattern in SPLITS.items() if any(re.fullmatch(pattern, word) for word in words)]
-    if "train" in found:
-        return "train" if len(found) == 1 and re.fullmatch(SPLITS["train"], words[-1]) else None
-    return next(iter(found), None)
-
-
-def split_of(above: Iterable[str], below: Iterable[str]) -> Split | None:
-    """By the folders above a picture's side, such as `low`, and below it. `test/low/train` holds pictures of trains."""
-    outer, inner = ([None, *filter(None, map(split_named, folders))][-1] for folders in (above, below))
-    return outer if outer in ("test", "validation") else inner or outer
 
 
 def choose(splits: dict[Path, Split | None], split: Split, data: Path) -> list[Path]:
@@ -124,7 +99,7 @@ def pictures(folder: Path) -> list[Path]:
         suffix = path.suffix.lower()
         if path in listed:
             continue
-        if suffix in formats.BY_SUFFIX or suffix in UNREADABLE or formats.format_of(path):
+        if suffix in formats.BY_SUFFIX or suffix in formats.UNREADABLE or formats.format_of(path):
             (passed_over if path.with_suffix("") in stems else found).append(path)
         elif suffix in video.SUFFIXES:
             passed_over.append(path)

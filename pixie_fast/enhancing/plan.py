@@ -10,9 +10,7 @@ from pathlib import Path
 
 from ..data import files, formats, images, video
 
-# In a folder, these are named as unsupported; other files are no pictures or clips, and are passed over.
-OTHERS = {".exr", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga"}
-MEDIA = {*formats.BY_SUFFIX, *video.SUFFIXES, *OTHERS}
+MEDIA = {*formats.BY_SUFFIX, *video.SUFFIXES, *formats.UNREADABLE}  # in a folder, other files are passed over
 WRITTEN = {suffix: name for suffix, name in formats.BY_SUFFIX.items() if formats.FORMATS[name].holds} | video.CONTAINERS
 
 

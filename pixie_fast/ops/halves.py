@@ -18,7 +18,8 @@ MAX_CHANNELS = 1024
 
 def frame_shapes(x: Tensor, half: Half) -> dict[str, Any]:
     """What `check_like` is to expect of the norm and the biases."""
-    expected, channels = {}, x.shape[1:2]
+    expected: dict[str, Any] = {}
+    channels = x.shape[1:2]
     if half.bias is not None:
         expected["bias"] = half.bias, channels
     if half.weight is not None or half.bias is not None:

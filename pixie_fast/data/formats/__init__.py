@@ -35,6 +35,7 @@ FORMATS = {
     ),
 }
 BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes.split()}
+UNREADABLE = {".exr", ".hdr", ".jp2", ".jxl", ".pgm", ".ppm", ".psd", ".tga"}  # pictures, to be refused by name
 
 
 def first_bytes(path: Path) -> bytes:
