@@ -60,6 +60,10 @@ def bias_gelu(batch: int, height: int, width: int, channels: int = 64) -> Case:
     )
 
 
+def scc_arguments(*tensors: Tensor) -> list[ops.SCCWeights]:
+    return [ops.SCCWeights(*tensors)]
+
+
 def scc_attention(
     batch: int, height: int, width: int, channels: int = 32, attn_dim: int = 16, patch: int = PATCH
 ) -> Case:
@@ -71,7 +75,7 @@ def scc_attention(
         torch.empty(folded, attn_dim, 1, 1),
         torch.empty(folded),
     )
-    op = Op("scc_attention", weights._asdict(), lambda *tensors: [ops.SCCWeights(*tensors)], patch=patch)
+    op = Op("scc_attention", weights._asdict(), scc_arguments, patch=patch)
     return OpCase(randomise(op), maps((batch, channels, height, width), "x"))
 
 
