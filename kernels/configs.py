@@ -206,7 +206,7 @@ RULES: dict[str, list[Rules]] = {
     "mdta_gram": [HEAD],
     "mdta_apply": [HEAD, {"16": {"BLOCK_C": 128}, "32": {"BLOCK_C": 64}}],
     "mdta_apply_bwd": [HEAD, {"": {"BLOCK_C": (256, 128, 64, 32)}}],
-    "mdta_qkv_bwd": [HEAD, {"": {"BLOCK_C": (256, 128, 64, 32), "num_stages": 1}}],
+    "mdta_qkv_bwd": [HEAD, {"": {"BLOCK_C": (256, 128, 64, 32, 16), "num_stages": 1}, "c256": {"BLOCK_P": 16}}],
     "gdfn_fwd": [
         GATE,
         {
@@ -260,7 +260,7 @@ RDNA: dict[str, dict[str, int | tuple[int, ...]]] = {
     "gdfn_gate_bwd": {"BLOCK_P": (64, 64, 32, 32, 32, 16), "num_warps": 8},
     "field_terms_bwd": {"BLOCK_C": (16, 32)},
     "mdta_apply_bwd": {"BLOCK_P": 32, "BLOCK_C": 32, "num_warps": 8},
-    "mdta_qkv_bwd": {"BLOCK_P": 32, "BLOCK_C": 32, "num_warps": 8},
+    "mdta_qkv_bwd": {"BLOCK_P": (32, 32, 32, 32, 16), "BLOCK_C": (32, 32, 32, 32, 16), "num_warps": 8},
 }
 for name, rules in RULES.items():
     rules.append({"rdna": {"num_stages": 1, **RDNA.get(name, {})}})

@@ -179,7 +179,7 @@ def mdta_qkv_bwd_kernel(
     k = (k * tl.load(inverse_ks + lane)[None, :]).to(DTYPE)
 
     d_cosines += (place[0] * HEADS + head) * (BLOCK_H * BLOCK_H)
-    BLOCK_V: tl.constexpr = 16 if BLOCK_H == 16 else 32
+    BLOCK_V: tl.constexpr = 16 if BLOCK_H == 16 or BLOCK_H > 128 else 32
     for first in range(0, PADDED, BLOCK_V):
         within = first + tl.arange(0, BLOCK_V)
         columns, rows = lane[:, None] * BLOCK_H + within[None, :], lane[:, None] + within[None, :] * BLOCK_H
