@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import peft
 import pytest
 import torch
 from torch import nn
@@ -144,6 +143,8 @@ def test_a_change_of_a_class_reaches_the_twin_and_its_pickle(kind, name, value, 
 
 @pytest.mark.parametrize("first", ["fuse", "adapt"])
 def test_lora_is_folded_in(first):
+    peft = pytest.importorskip("peft")
+
     def adapted(model):
         torch.manual_seed(1)
         return peft.inject_adapter_in_model(
