@@ -20,6 +20,7 @@ SETTINGS = measure.Settings(DEVICE, "fp32", graphs=False, duration=0.01)
 WORKLOAD = plan.Workload("gated_residual", (1, 16, 16), backward=True)
 
 
+@pytest.mark.slow
 def test_a_filtered_run_writes_its_table_json_and_plot(tmp_path):
     options = "--case rms_norm_modulate --variant pixie_fast --variant eager --forward --size 2x30x50 --quick --counts"
     printed = python("bench/run.py", *options.split(), "--out", tmp_path / "results.json")

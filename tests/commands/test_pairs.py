@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pixie_fast.data import pairs
+from pixie_fast.data import formats, pairs
 from pixie_fast.enhancing import plan
 
 from .conftest import picture, write, write_pairs
@@ -145,7 +145,7 @@ def test_a_missing_side(lol):
 
 
 def test_the_files_are_those_that_enhance_takes(tmp_path, capsys):
-    names = ["a", "b.dat", "c.GIF", "d.jfif", *(f"e{x[1:]}{x}" for x in plan.OTHERS)]
+    names = ["a", "b.dat", "c.GIF", "d.jfif", *(f"e{x[1:]}{x}" for x in formats.UNREADABLE)]
     for name in names:
         write(tmp_path / name, picture(0), format="PNG") if name[0] != "e" else (tmp_path / name).write_bytes(b"x")
     (tmp_path / "notes.txt").write_text("x")

@@ -33,16 +33,19 @@ def test_the_sample_comes_back_near_its_original(enhance):
     assert -10 * np.log10(np.mean(error**2)) > 15  # the input has 7.9
 
 
+@pytest.mark.slow
 def test_a_dark_ramp_shows_no_grid(enhance):
     lit = 255 * enhance(np.linspace(0.02, 0.12, 576, dtype=np.float32)[:, None] * np.ones((384, 1, 3), np.float32))
     assert np.abs(lit - uniform_filter(lit, (17, 17, 0)))[24:-24, 24:-24].max() < 1
 
 
+@pytest.mark.slow
 def test_a_dusk_sky_has_no_blotches(enhance):
     grey = enhance(data.rocket()[:384]).mean(2)
     assert (gaussian_filter(grey, 4) - gaussian_filter(grey, 20))[20:110, 130:540].std() < 1
 
 
+@pytest.mark.slow
 def test_a_bright_sky_over_a_dark_scene_is_not_blown_out(enhance):
     scene = np.vstack([np.broadcast_to(np.uint8([170, 200, 235]), (120, 600, 3)), imread(SAMPLE)[:264]])
     lit = enhance(scene)

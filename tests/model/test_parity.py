@@ -54,7 +54,10 @@ def test_ablations(option, backend, launches, long_loops):
     assert bool(launches) == (backend == "triton")
 
 
-@pytest.mark.parametrize("mode", slow_for([name for name in MODES if name != "tf32"], "bf16", "fp16", "autocast-fp16"))
+PORTABLE_MODES = [name for name in MODES if name != "tf32"]
+
+
+@pytest.mark.parametrize("mode", slow_for(PORTABLE_MODES, *PORTABLE_MODES[1:]))
 def test_portable_path(mode):
     with pixie_fast.backend("torch"):
         check(tiny(2, 70, 130), MODES[mode])
@@ -72,8 +75,9 @@ def test_tokens_on_any_grid():
     check(case, MODES["fp32"])
 
 
-@pytest.mark.parametrize("value", slow_for([0.0, 1.0], 1.0))
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=slow)])
+@slow
+@pytest.mark.parametrize("value", [0.0, 1.0])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_flat_image_in_fp16_is_finite(value, backend):
     model = pixie_fast.PixIE(encoder=None, width=8, prompted=False).to(DEVICE, torch.float16)
     size = (400, 600) if backend == "torch" or DEVICE.type == "cuda" else (64, 64)

@@ -87,12 +87,14 @@ def test_odd_fields(launches, batch, rows, columns, channels, patch):
     run(cases.modulation_field(batch, rows * patch, columns * patch, channels, patch))
 
 
+@pytest.mark.slow
 @given(batches, st.integers(2, 9), st.integers(2, 19), st.integers(1, 9), st.integers(2, 40), st.integers(1, 6))
 @example(batch=2, rows=9, columns=35, channels=3, attn_dim=5, patch=2)  # several tiles of tokens in each program
 def test_odd_scc(launches, batch, rows, columns, channels, attn_dim, patch):
     run(cases.scc_attention(batch, rows * patch, columns * patch, channels, attn_dim, patch))
 
 
+@pytest.mark.slow
 @given(batches, st.integers(2, 9), st.integers(2, 19), st.integers(3, 19), st.integers(1, 3))
 def test_odd_mdta(launches, batch, height, width, head, heads):
     run(cases.layer_norm_mdta(batch, height, width, head * heads, heads))
