@@ -25,8 +25,12 @@ def dconv_tensors(half: Half, outputs: slice = slice(None)) -> list[Any]:
     return [half.weight, half.bias, *(None if x is None else prepared(x[outputs]) for x in convolutions)]
 
 
+def last_bias(half: Half) -> Tensor | None:
+    return None if half.biases is None else prepared(half.biases.project_bias)
+
+
 def projection(half: Half) -> list[Any]:
-    return [None if x is None else prepared(x) for x in (half.weights[-1], half.tensors[-1])]
+    return [prepared(half.weights[-1]), last_bias(half)]
 
 
 def dconvs(tile: Tile, x: Tensor, tensors: Any, parts: int = 1, gelu: bool = False) -> list[Tensor]:
@@ -72,7 +76,7 @@ def mixed(v: Tensor, mix: Tensor, bias: Tensor | None) -> Tensor:
 
 def whole_mdta(x: Tensor, half: Half) -> Tensor:
     """On a map that is small enough to keep q, k and v. It leaves out the residual."""
-    tensors, bias = dconv_tensors(half), projection(half)[1]
+    tensors, bias = dconv_tensors(half), last_bias(half)
     with without_autocast(x):
         qk, v = dconvs(whole(x), x, tensors)[0].tensor_split([2 * x.shape[1]], dim=1)
         return mixed(
@@ -114,7 +118,7 @@ def first_sweep(x: Tensor, tiles: list[Tile], half: Half) -> tuple[Tensor, list[
 
     qk, v = (dconv_tensors(half, part) for part in (slice(2 * x.shape[1]), slice(2 * x.shape[1], None)))
     sums = sweep(step, tiles, [(x, Cut(1, 1))], qk, Cut())
-    return mixing(sums, half.weights[2], half.weights[3], v[2].dtype), [*v, projection(half)[1]]
+    return mixing(sums, half.weights[2], half.weights[3], v[2].dtype), [*v, last_bias(half)]
 
 
 def layer_norm_mdta(x: Tensor, half: Half) -> Tensor:
