@@ -1,4 +1,4 @@
-"""Restormer (Zamir et al., CVPR 2022), written from its paper, as a model that `fuse` has never seen.
+"""Restormer (Zamir et al., CVPR 2022), written anew, as a model that `fuse` has never seen.
 
 It shares no code with pixie_fast. Like most models of its family, it is plain PyTorch on `[B, C, H, W]`.
 """
