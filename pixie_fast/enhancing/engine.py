@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core import devices
 from ..data.pixels import BT601, colours
-from ..model import PixIE
+from ..model import PixIE, native
 from ..model.stream import LARGE
 from ..model.trial import checked_backend
 from ..ops.routing import Route, route
@@ -71,7 +71,7 @@ class Engine:
             if pixels.is_cuda:
                 small = 0 < len(pixels) * padded_pixels(*pixels.shape[2:]) <= LARGE
                 tf32 = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
-                settings = dtype, tf32, self.strength
+                settings = dtype, tf32, self.strength, getattr(self.model, "native_pixels", None)
                 key = settings if small and route("PixIE", next(self.model.parameters())) is Route.KERNELS else None
                 result = replay.run(self.model, self.develop, pixels, key, self.bytes_needed(pixels, dtype))
             else:
@@ -89,7 +89,7 @@ class Engine:
         low = images[:, :count].float().div(scale)
         visible = images[:, count:].float() > 0 if count < images.shape[1] else None
         low = low if visible is None else filled(low, visible)
-        lit = self.model(low.expand(-1, 3, -1, -1).to(next(self.model.parameters()).dtype)).float()
+        lit = native.enhanced(self.model, low.expand(-1, 3, -1, -1))
         del low
         finite = lit.isfinite().all()
         lit.clamp_(0, 1)

@@ -9,7 +9,7 @@ from skimage.metrics import structural_similarity
 from torch import Tensor
 
 from ..data.pixels import BT601, Pixels
-from ..model import PixIE
+from ..model import PixIE, native
 from ..model.trial import checked_backend
 from ..ops.routing import backend
 from .perceptual import LPIPS
@@ -32,7 +32,7 @@ def to_8_bits(pixels: np.ndarray) -> Pixels:
 def enhanced(model: PixIE, low: Pixels, device: torch.device) -> Pixels:
     """The output as an 8-bit file would hold it."""
     with checked_backend(model):
-        output = model(as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy()
+        output = native.enhanced(model, as_batch(low, device))[0].permute(1, 2, 0).cpu().numpy()
     if not np.isfinite(output).all():  # before clipping, which would hide an infinity
         raise FloatingPointError("the model's output is not finite")
     return to_8_bits(output)

@@ -4,9 +4,9 @@ import json
 import os
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -16,18 +16,28 @@ from ..reference import Config
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 BUNDLED = Path(__file__).parents[1] / "weights"
+NATIVE_PIXELS = "native_pixels"  # in the weights' metadata
 
 
-def save(folder: str | os.PathLike[str], config: Config, state: dict[str, Tensor]) -> None:
+class Stored(NamedTuple):
+    arguments: dict[str, Any]
+    state: dict[str, Tensor]
+    native_pixels: int | None
+
+
+def save(folder: str | os.PathLike[str], config: Config, state: dict[str, Tensor], native_pixels: int | None) -> None:
     """Writes both files in full before either replaces an older one."""
     with staged(Path(folder, CONFIG)) as arguments, staged(Path(folder, WEIGHTS)) as weights:
         write_json(arguments, FORMAT_VERSION, asdict(config))
-        save_file({key: tensor.contiguous() for key, tensor in state.items()}, weights)
+        notes = None if native_pixels is None else {NATIVE_PIXELS: str(native_pixels)}
+        save_file({key: tensor.contiguous() for key, tensor in state.items()}, weights, notes)
 
 
-def load(source: str | os.PathLike[str], revision: str | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The model's arguments and weights, from a folder or else a Hub repository."""
+def load(source: str | os.PathLike[str], revision: str | None) -> Stored:
+    """From a folder; or else the word "bundled", or a Hub repository."""
     folder = Path(source).expanduser()
+    if source == "bundled" and not (folder / CONFIG).exists():
+        folder = BUNDLED
     if not folder.is_dir():
         folder = download(source, revision)
     for file in (CONFIG, WEIGHTS):
@@ -35,8 +45,10 @@ def load(source: str | os.PathLike[str], revision: str | None) -> tuple[dict[str
             raise FileNotFoundError(f"{source} is not a PixIE checkpoint: it has no {file}")
     arguments = read_config(folder / CONFIG)
     try:
-        return arguments, load_file(folder / WEIGHTS)
-    except SafetensorError as error:
+        with safe_open(folder / WEIGHTS, "pt") as opened:
+            pixels = int((opened.metadata() or {}).get(NATIVE_PIXELS, 0))
+        return Stored(arguments, load_file(folder / WEIGHTS), pixels if pixels > 0 else None)
+    except (SafetensorError, ValueError) as error:
         raise ValueError(f"{folder / WEIGHTS} is damaged: {error}") from error
 
 

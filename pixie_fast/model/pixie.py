@@ -22,6 +22,8 @@ PYRAMID = plain.named(**{f"scales.{s}": plain.layer(reference.Scale) for s in ra
 class PixIE(reference.PixIE):
     """`reference.PixIE` on the fused ops: the same arguments, parameters and results."""
 
+    native_pixels: int | None = None  # of the scenes that its weights were trained on. `forward` ignores it
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         for part in self.modules():
@@ -77,7 +79,7 @@ class PixIE(reference.PixIE):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes `config.json` and `model.safetensors`. The frozen encoder is named there, not stored."""
-        checkpoint.save(folder, self.config, self.state_dict())
+        checkpoint.save(folder, self.config, self.state_dict(), self.native_pixels)
 
     @classmethod
     def from_pretrained(
@@ -85,8 +87,9 @@ class PixIE(reference.PixIE):
     ) -> Self:
         """The bundled weights, a folder or a Hub id, in fp32 and eval mode. `overrides` replace stored arguments."""
         source = checkpoint.BUNDLED if source is None else source
-        arguments, state = checkpoint.load(source, revision)
+        arguments, state, native_pixels = checkpoint.load(source, revision)
         model = cls(**arguments | overrides)
+        model.native_pixels = native_pixels
         try:
             model.load_state_dict(state)
         except RuntimeError as error:

@@ -22,7 +22,7 @@ Tensors = dict[str, Tensor]
 class Whole(NamedTuple):
     """The picture that prompts a sample."""
 
-    pair: int
+    source: int
     pixels: Tensor | None  # None if its tokens are kept
 
 
@@ -49,7 +49,9 @@ class Batches(Dataset[Batch]):
         self.grid: Callable[[int, int], tuple[int, int]] | None = None
         if encoder is not None and (recipe.whole_prompts or recipe.shuffle_prompts):  # workers do not get its weights
             self.grid = partial(type(encoder).grid, SimpleNamespace(max_tokens=encoder.max_tokens))  # type: ignore[arg-type]
-        self.is_kept = torch.zeros(len(samples.pairs), dtype=torch.bool)  # set by whoever keeps a picture's tokens
+        self.is_kept = torch.zeros(
+            len(samples.pairs) * samples.versions, dtype=torch.bool
+        )  # set by whoever keeps tokens
         if recipe.whole_prompts:
             self.is_kept.share_memory_()
 
@@ -59,7 +61,7 @@ class Batches(Dataset[Batch]):
 
     def sample(self, number: int) -> tuple[Tensors, Whole | None]:
         samples, recipe = self.samples, self.samples.recipe
-        pictures = samples.pairs[pair := samples.index(number)].read()
+        pictures = samples.pictures(source := samples.source(number))
         tensors = dict(zip(("low", "target"), samples.made_from(pictures, number), strict=True))
         if self.grid is None:
             return tensors, None
@@ -72,7 +74,7 @@ class Batches(Dataset[Batch]):
         size = pictures[0].shape[0], pictures[0].shape[1]
         whole_grid = self.grid(*padded_size(*size))
         tensors["order"] = self.order(whole_grid, number)[self.part_of_whole(size, whole_grid, grid, number)]
-        return tensors, Whole(pair, None if self.is_kept[pair] else for_encoder(pictures[0], whole_grid))
+        return tensors, Whole(source, None if self.is_kept[source] else for_encoder(pictures[0], whole_grid))
 
     def order(self, grid: tuple[int, int], number: int) -> Tensor:
         """The tokens of an even surface differ from each other, and a model that trusts each one paints blotches."""

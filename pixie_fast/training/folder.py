@@ -1,9 +1,11 @@
 """A run's folder. Every file in it appears whole or not at all, and nothing in it is unpickled."""
 
+import json
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +14,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from ..data.files import is_hidden, staged
+from ..model import checkpoint
 from ..model.checkpoint import WEIGHTS, read_json, write_json
-from .recipe import flag
+from .recipe import Recipe, flag
 from .state import State
 
-FORMAT_VERSION = 4
-# The options that earlier formats lack, at the values with which those trained.
-ADDED_IN_2 = {
-    "edges": 0,
-    "edge_scales": 1,
-    "gt_mean": 0,
-    "muon": False,
-    "patch_lr": 1,
-    "smooth_scenes": 0,
-    "shuffle_prompts": 0,
-}
-ADDED_IN_3 = {"skies": 0, "tints": 0}
-ADDED_IN_4 = {"whole_prompts": 0}
+FORMAT_VERSION = 5
 SETTINGS, STATE = "run.json", "state.safetensors"
-UNVALIDATED = "unvalidated"  # in the state's metadata
+UNVALIDATED, FIRST_PSNR = "unvalidated", "first_psnr"  # in the state's metadata
 
 
 @contextmanager
@@ -54,33 +45,38 @@ def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
     except Timeout as error:
         raise FileExistsError(f"Another process is training in {folder}") from error
     with lock:
-        if (folder / SETTINGS).exists():
-            stored = read_json(folder / SETTINGS, FORMAT_VERSION)
-            check_same(folder, ADDED_IN_2 | ADDED_IN_3 | ADDED_IN_4 | stored, settings)
+        if stored := stored_settings(folder):
+            check_same(folder, stored, settings)
         else:
             with writing(folder / SETTINGS), staged(folder / SETTINGS) as path:
                 write_json(path, FORMAT_VERSION, settings)
         yield
 
 
-def fingerprint(folder: Path) -> str | None:
-    """Of the data with which the run began, if there is one."""
-    return read_json(folder / SETTINGS, FORMAT_VERSION).get("data") if (folder / SETTINGS).exists() else None
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """Those with which the run began, if there is one. Before format 5, every run had the paper's defaults."""
+    if not (folder / SETTINGS).exists():
+        return {}
+    return asdict(Recipe()) | {"recipe": "paper", "defaults": {}} | read_json(folder / SETTINGS, FORMAT_VERSION)
 
 
 def check_same(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
     differences = [
         "other data" if name == "data" else f"{flag(name)} {stored.get(name)}, not {value}"
         for name, value in settings.items()
-        if stored.get(name) != value
+        if stored.get(name) != value and name not in ("recipe", "defaults")
     ]
     if differences:
         raise FileExistsError(f"{folder} holds another run, with {'; '.join(differences)}. Choose another folder")
 
 
-def publish(checkpoint: Path, state: State) -> None:
-    with writing(checkpoint):
-        state.published.save_pretrained(checkpoint)
+def publish(path: Path, state: State) -> None:
+    with writing(path):
+        state.published.save_pretrained(path)
+
+
+def return_to_best(folder: Path, state: State) -> None:
+    state.published.load_state_dict(checkpoint.load(folder / "best", None).state)
 
 
 def save(folder: Path, state: State) -> None:
@@ -88,7 +84,8 @@ def save(folder: Path, state: State) -> None:
         raise FloatingPointError(f"Training diverged before step {state.step}. The last checkpoint is unchanged")
     with writing(folder / STATE), staged(folder / STATE) as path:  # first, since `restore` makes `last` from it
         tensors = {name: x.contiguous() for name, x in state.tensors().items()}
-        save_file(tensors, path, {UNVALIDATED: "true"} if state.owes_validation else None)
+        notes = {UNVALIDATED: state.owes_validation, FIRST_PSNR: state.first_psnr}
+        save_file(tensors, path, {name: json.dumps(x) for name, x in notes.items() if x} or None)
     publish(folder / "last", state)
 
 
@@ -110,7 +107,8 @@ def restore(folder: Path, state: State) -> None:
     for name, x in live.items():
         x.copy_(stored[name])
     with safe_open(path, "pt") as file:
-        state.owes_validation = UNVALIDATED in (file.metadata() or {})
+        notes = file.metadata() or {}
+    state.owes_validation, state.first_psnr = UNVALIDATED in notes, float(notes.get(FIRST_PSNR, 0)) or None
     publish(folder / "last", state)
     if state.best_psnr > -math.inf and not (folder / "best" / WEIGHTS).exists():
         warnings.warn(

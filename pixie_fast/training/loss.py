@@ -9,6 +9,7 @@ from ..evaluation.perceptual import LPIPS
 from .recipe import EDGE_STEP, Recipe
 
 MOST_GAIN = 2
+RIM, EVEN = 4, 2 / 255  # pixels, and how much an even surface may change over them
 
 
 def gain(output: Tensor, target: Tensor) -> Tensor:
@@ -21,6 +22,22 @@ def edges(error: Tensor, scales: int) -> Tensor:
     """The mean step between neighbours, summed over both axes and all scales."""
     pyramid = (F.avg_pool2d(error, EDGE_STEP**scale) for scale in range(scales))
     return torch.stack([x.diff(dim=axis).abs().mean() for x in pyramid for axis in (2, 3)]).sum()
+
+
+def frame(output: Tensor, target: Tensor) -> Tensor:
+    """How far the outermost pixels of an even surface depart from those further in. Corners count as much as sides."""
+
+    def further_in(x: Tensor) -> Tensor:
+        for axis in (2, 3):  # replication's backward is not deterministic on a GPU
+            x_in = x.narrow(axis, RIM, x.shape[axis] - 2 * RIM)
+            x = torch.cat([*[x_in.narrow(axis, 0, 1)] * RIM, x_in, *[x_in.narrow(axis, -1, 1)] * RIM], axis)
+        return x
+
+    error = output - target
+    is_even = (target - further_in(target)).abs().amax(1, keepdim=True) < EVEN
+    wrong = (error - further_in(error)).abs() * is_even
+    rows, columns = (torch.cat([wrong.narrow(axis, 0, RIM), wrong.narrow(axis, -RIM, RIM)], axis) for axis in (2, 3))
+    return (rows.mean() + columns.mean()) / 2 + torch.cat([rows[..., :2], rows[..., -2:]], 3).mean()
 
 
 class Loss(nn.Module):
@@ -37,6 +54,8 @@ class Loss(nn.Module):
         terms = {"l1": F.l1_loss(output, target)}
         if self.recipe.edges:  # L1 cannot see a ripple on a surface that is too dark or too bright all over
             terms["edges"] = edges(output - target, self.recipe.edge_scales)
+        if self.recipe.frame:
+            terms["frame"] = frame(output, target)
         if self.lpips is not None:
             terms["lpips"] = self.lpips(output, target).mean()
         if self.recipe.ssim:

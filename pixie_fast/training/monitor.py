@@ -74,7 +74,7 @@ class Monitor:
             self.save()
 
     def catch_up(self) -> None:
-        """With a validation that a stop cut short."""
+        """With the validation of the first weights, or one that a stop cut short."""
         if self.state.owes_validation:
             self.validate(int(self.state.step))
             self.save()
@@ -88,7 +88,7 @@ class Monitor:
         self.bar.set_postfix(loss=f"{means['total']:.4f}")
 
     def validate(self, step: int) -> bool:
-        """Returns whether these weights are the best so far."""
+        """Returns whether these weights are the best so far. If the last are not, `keep_best` replaces them."""
         device = self.state.device
         score, rows = FullReference(device, lpips=False), []
         for index, pair in enumerate(self.validation):
@@ -112,9 +112,13 @@ class Monitor:
             f"Step {step}: validation PSNR {means['psnr']:.2f}, SSIM {means['ssim']:.3f}, "
             f"GT-mean PSNR {means['gt_mean_psnr']:.2f}"
         )
+        if step == 0:
+            self.state.first_psnr = means["psnr"]
         if is_best := bool(means["psnr"] > self.state.best_psnr and self.state.is_finite()):
             self.state.best_psnr.fill_(means["psnr"])
             folder.publish(self.run / "best", self.state)
+        elif self.state.recipe.keep_best and step == self.state.recipe.steps and (self.run / "best").exists():
+            folder.return_to_best(self.run, self.state)
         return is_best
 
     def save(self) -> None:

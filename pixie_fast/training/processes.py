@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+Value = TypeVar("Value")
 
 
 class Processes(NamedTuple):
@@ -32,6 +34,13 @@ class Processes(NamedTuple):
             return flag
         dist.all_reduce(count := torch.tensor(int(flag), device=self.device))
         return bool(count)
+
+    def first(self, value: Value) -> Value:
+        """The first process's."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0)
+        return values[0]
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Gives every process the first one's values. Only the first needs the run's folder."""

@@ -38,13 +38,13 @@ class Prompts:
 
     def of_picture(self, whole: Whole, device: torch.device) -> Tensor:
         """`[tokens, D]`."""
-        if whole.pair in self.kept:
-            return self.kept[whole.pair]
+        if whole.source in self.kept:
+            return self.kept[whole.source]
         assert whole.pixels is not None
         tokens = as_pixels(self.encoder(whole.pixels.to(device, non_blocking=True))).flatten(0, 2).half()
         if tokens.nbytes <= self.room:
             self.room -= tokens.nbytes
-            self.kept[whole.pair], self.batches.is_kept[whole.pair] = tokens, True
+            self.kept[whole.source], self.batches.is_kept[whole.source] = tokens, True
         return tokens
 
     def __call__(self, inputs: Tensors) -> Tensor:

@@ -2,22 +2,21 @@
 
 import os
 import signal
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
 from ..core import devices
-from ..data import pairs
 from ..evaluation.perceptual import random_lpips
 from ..model import PixIE
 from ..model.trial import checked_backend
-from . import earlier, folder, processes, replay, samples, scenes, stopping
+from ..reference.encoder import DINOV2
+from . import folder, plan, processes, replay, samples, stopping
 from .batches import Batch, Batches, Tensors
 from .ledger import Ledger
 from .loss import Loss
@@ -27,13 +26,16 @@ from .recipe import Recipe
 from .state import State
 from .step import Step, Work
 
+VALIDATE_EVERY = 2000
+CANDIDATES = 4  # the fewest validations from which `keep_best` chooses, beside that of the first weights
+
 
 @dataclass(frozen=True)
 class Operation:
     """How a run is carried out. These may change when it resumes."""
 
-    validate_every: int
     save_minutes: float
+    validate_every: int | None = None
     until: int | None = None
     device: str | None = None
     bf16: bool | None = None
@@ -42,6 +44,9 @@ class Operation:
 
 class Outcome(NamedTuple):
     step: int
+    recipe: Recipe
+    first_psnr: float | None  # on validation, as the next
+    best_psnr: float
     signal: int  # that stopped the run, or 0
 
 
@@ -57,62 +62,45 @@ def default_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else max(1, min(14, share - 2))
 
 
-def data_of_run(data: Path, targets: Path | None, run: Path, recipe: Recipe, group: processes.Processes) -> scenes.Data:
-    """The training split; or the pairs that an earlier release chose, if the run began with those."""
-    stored = folder.fingerprint(run) if group.rank == 0 else None
-    found: list[pairs.Pair] = []
-
-    def as_it_began() -> scenes.Data | None:
-        try:
-            before = earlier.find(data, targets) if group.any(stored is not None) else []
-            prepared = scenes.prepare(before, recipe, whole=False) if before else None
-        except (OSError, ValueError):
-            return None
-        if prepared is None or not group.any(prepared.fingerprint == stored):
-            return None
-        if {pair.low for pair in before} != {pair.low for pair in found}:
-            warnings.warn(
-                f"{run} goes on with the {len(before)} pairs that an earlier release chose. A new run would "
-                "take others, so check that these hold no test pictures",
-                stacklevel=1,
-            )
-        return prepared
-
-    try:
-        if not (found := pairs.find(data, "train", targets)):
-            raise ValueError(f"{data} has no folders of pairs, such as low and high. Name the targets with --targets")
-        prepared = scenes.prepare(found, recipe)
-    except ValueError:
-        if (kept := as_it_began()) is None:
-            raise
-        return kept
-    return (group.any(stored not in (None, prepared.fingerprint)) and as_it_began()) or prepared
+def validation_interval(recipe: Recipe) -> int:
+    return min(VALIDATE_EVERY, -(-recipe.steps // CANDIDATES)) if recipe.keep_best else VALIDATE_EVERY
 
 
-def train(
-    data: Path, targets: Path | None, run: Path, recipe: Recipe, arguments: dict[str, Any], init: str | None,
-    how: Operation,
-) -> Outcome:  # fmt: skip
+def first_model(request: plan.Request, planned: plan.Plan) -> PixIE:
+    torch.manual_seed(planned.recipe.seed)
+    if request.init is None:
+        return PixIE(**({"encoder": DINOV2} if planned.settings["recipe"] == "bundled" else {}) | request.arguments)
+    model = PixIE.from_pretrained(request.init, **request.arguments)
+    if model.native_pixels is not None:
+        model.native_pixels = max(model.native_pixels, planned.data.usual_pixels)
+    return model
+
+
+def train(request: plan.Request, run: Path, how: Operation) -> Outcome:
     """Starts or resumes the run in the folder `run`."""
     device, stop = devices.choose(how.device), stopping.Request()
     with ExitStack() as stack:
         group = stack.enter_context(processes.join(device))
+        planned = plan.make(request, run, group.first(folder.stored_settings(run) if group.rank == 0 else {}))
+        recipe, (training, validation, *_) = planned.recipe, planned.data
         if recipe.batch % group.size:
             raise ValueError(f"--batch {recipe.batch} cannot be shared equally among {group.size} processes")
-        training, validation, fingerprint = data_of_run(data, targets, run, recipe, group)
+        every = how.validate_every or validation_interval(recipe)
         make_repeatable()
-        torch.manual_seed(recipe.seed)
-        model = PixIE(**arguments) if init is None else PixIE.from_pretrained(init, **arguments)
+        model = first_model(request, planned)
         if model.config.uses_tokens and model.encoder is None:
-            raise ValueError(f"{init} has no encoder to make its prompts: name one with --encoder")
+            raise ValueError(f"{request.init} has no encoder to make its prompts: name one with --encoder")
         state, loss, monitor = State(model.to(device).train(), recipe), Loss(recipe).to(device), None
         if group.rank == 0:
-            settings = {**asdict(recipe), **asdict(model.config), "init": init, "data": fingerprint}
-            stack.enter_context(folder.claim(run, settings))
+            stack.enter_context(folder.claim(run, planned.settings | asdict(model.config)))
+            state.owes_validation = request.init is not None and bool(validation)
             folder.restore(run, state)
-            print(f"Training on {len(training)} pairs and validating on {len(validation)}, from step {state.step}")
+            print(
+                f"Training on {len(training)} pairs and validating on {len(validation)}, from step {state.step} of "
+                f"the recipe {planned.settings['recipe']}"
+            )
             curves = stack.enter_context(curves_in(run / "logs", int(state.step) + 1))
-            monitor = Monitor(run, state, curves, validation, how.validate_every, how.save_minutes, stop)
+            monitor = Monitor(run, state, curves, validation, every, how.save_minutes, stop)
             stack.enter_context(closing(monitor)).catch_up()
         group.share(state.tensors().values())
 
@@ -128,8 +116,8 @@ def train(
             stack.enter_context(checked_backend(model, True, random_lpips if recipe.lpips else None))
         work: Work = replay.Replayed(step.work, state) if group.size == 1 and replay.is_possible(device) else step.work
         with stop.listening(), stopping.loading(loader) as loaded:
-            take_steps(lambda batch: work(step.begin(batch)), steps, loaded, how.validate_every, monitor, group, stop)
-        return Outcome(int(state.step), stop.signal)
+            take_steps(lambda batch: work(step.begin(batch)), steps, loaded, every, monitor, group, stop)
+        return Outcome(int(state.step), recipe, state.first_psnr, float(state.best_psnr), stop.signal)
 
 
 def take_steps(

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..data.pairs import Pair
-from .recipe import Recipe
+from . import retakes
+from .painting import smoothed, tinted, vary_exposure, with_sky
+from .recipe import RETAKES, Recipe
 
-ORDER, SAMPLE, SHUFFLE, WHOLE_PROMPT = range(4)  # the streams of random numbers
+ORDER, SAMPLE, SHUFFLE, WHOLE_PROMPT, VERSION, RETAKE = range(6)  # the streams of random numbers
 
 
 def crop(pictures: Sequence[np.ndarray], side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
@@ -24,55 +25,12 @@ def crop(pictures: Sequence[np.ndarray], side: int, whole: bool, rng: np.random.
     return np.stack([x[np.ix_(kept, kept)] for x in squares] if whole else squares)
 
 
-def smoothed(pair: Tensor, rng: np.random.Generator) -> Tensor:
-    """Gradients between the mean colours of the four quarters. Paired sets have no even surface without noise."""
-    return F.interpolate(F.adaptive_avg_pool2d(pair, 2), pair.shape[2:], mode="bilinear", align_corners=True)
-
-
-def clouds(most_cells: int, shape: Sequence[int], rng: np.random.Generator) -> Tensor:
-    """`[1, *shape]` of smooth noise, with a standard deviation near 1."""
-    cells = rng.integers(1, most_cells + 1)
-    noise = torch.from_numpy(rng.standard_normal((1, 1, cells, cells), dtype=np.float32))
-    return F.interpolate(noise, tuple(shape), mode="bicubic")[0]
-
-
-def colour(least: float, rng: np.random.Generator) -> Tensor:
-    """`[3, 1, 1]`, whose largest channel is 1."""
-    channels = torch.from_numpy(rng.uniform(least, 1, (3, 1, 1))).float()
-    return channels / channels.max()
-
-
-def tinted(pair: Tensor, rng: np.random.Generator) -> Tensor:
-    """The same scene under a coloured lamp. Paired sets are white-balanced, so a model learns to distrust colour."""
-    return pair * colour(0.3, rng)
-
-
-def with_sky(pair: Tensor, rng: np.random.Generator) -> Tensor:
-    """Paints the same bright, even area over one side of both pictures: what is lit already must stay as it is."""
-    shape = pair.shape[2:]
-    sky = (rng.uniform(0.5, 1) * colour(0.5, rng) * (1 + rng.uniform(0, 0.1) * clouds(6, shape, rng))).clamp(0, 1)
-    horizon = rng.uniform(0.15, 0.6) + rng.uniform(0, 0.15) * clouds(8, shape, rng)
-    above = torch.linspace(0, 1, shape[0])[:, None] < horizon
-    return torch.where(above.rot90(int(rng.integers(4)), (1, 2)), sky, pair)
-
-
-def vary_exposure(low: Tensor, target: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Lights all of the input, or random regions of it, up to as well as the target.
-
-    Paired sets are dark all over, so a model that has seen nothing else blows out whatever is already bright.
-    """
-    regions = clouds(4, low.shape[1:], rng)
-    grey = F.avg_pool2d(target.mean(0, keepdim=True), 5, 1, 2, count_include_pad=False)
-    bright = (grey - grey.mean()) / (grey.std() + 0.02)  # skies and lamps are the bright parts of their targets too
-    light = torch.sigmoid(rng.uniform(1, 6) * (regions + rng.uniform(0, 2) * bright))
-    return torch.lerp(low, target, light), target
-
-
 class Samples(Dataset[tuple[Tensor, Tensor]]):
     """Every pair comes once in an epoch, cropped, and in one of the eight rotations and flips."""
 
     def __init__(self, pairs: Sequence[Pair], recipe: Recipe) -> None:
         self.pairs, self.recipe = pairs, recipe
+        self.versions = 1 + len(RETAKES) * recipe.retakes  # of each pair: itself, then its retakes
 
     def stream(self, name: int, number: int) -> np.random.Generator:
         return np.random.default_rng([self.recipe.seed, name, number])
@@ -82,6 +40,21 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         epoch, place = divmod(number, len(self.pairs))
         return int(self.stream(ORDER, epoch).permutation(len(self.pairs))[place])
 
+    def source(self, number: int) -> int:
+        """Numbers the whole picture that this sample is cut from, among the versions of all pairs."""
+        rng, shares = self.stream(VERSION, number), np.cumsum([getattr(self.recipe, kind) for kind in RETAKES])
+        kind = int(np.searchsorted(shares, rng.random(), side="right"))
+        version = 1 + kind + len(shares) * int(rng.integers(self.recipe.retakes)) if kind < len(shares) else 0
+        return self.index(number) * self.versions + version
+
+    def pictures(self, source: int) -> Sequence[np.ndarray]:
+        index, version = divmod(source, self.versions)
+        pictures = self.pairs[index].read()
+        if not version:
+            return pictures
+        kind = RETAKES[(version - 1) % len(RETAKES)]
+        return retakes.retake(kind, pictures, 2 * self.recipe.crop, self.stream(RETAKE, source))
+
     def view(self, pictures: Sequence[np.ndarray], number: int) -> tuple[Tensor, np.random.Generator]:
         """This sample's crop and turn of each picture, `[N, C, side, side]`, and the rest of its random numbers."""
         rng = self.stream(SAMPLE, number)
@@ -90,7 +63,7 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
         return torch.from_numpy(seen.transpose(0, 3, 1, 2).copy()), rng
 
     def __getitem__(self, number: int) -> tuple[Tensor, Tensor]:
-        return self.made_from(self.pairs[self.index(number)].read(), number)
+        return self.made_from(self.pictures(self.source(number)), number)
 
     def made_from(self, pictures: Sequence[np.ndarray], number: int) -> tuple[Tensor, Tensor]:
         recipe, (both, rng) = self.recipe, self.view(pictures, number)

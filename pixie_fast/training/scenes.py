@@ -22,6 +22,8 @@ class Data(NamedTuple):
     training: list[Pair]
     validation: list[Pair]
     fingerprint: str  # of the names and pixels
+    shortest_side: int
+    usual_pixels: int
 
 
 def thumbnail(target: Pixels) -> np.ndarray:
@@ -39,20 +41,22 @@ def scenes(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
 def prepare(found: Sequence[Pair], recipe: Recipe, whole: bool = True) -> Data:
     """Without `whole`, a file of which only a part can be read is used all the same."""
 
-    def summarise(pair: Pair) -> tuple[np.ndarray, bytes]:
+    def summarise(pair: Pair) -> tuple[np.ndarray, bytes, tuple[int, ...]]:
         if whole:
             pairs.check_whole(pair.low, pair.target)
         low, target = pair.read()
         if min(low.shape[:2]) < recipe.crop:
             raise ValueError(f"{pair.low} is {pairs.size(low)}, smaller than the crop of {recipe.crop}")
-        return thumbnail(target), pair.name.encode(errors="replace") + low[::32, ::32].tobytes() + target[
-            ::32, ::32
-        ].tobytes()
+        sample = pair.name.encode(errors="replace") + low[::32, ::32].tobytes() + target[::32, ::32].tobytes()
+        return thumbnail(target), sample, low.shape[:2]
 
-    thumbnails, samples = zip(*pairs.survey(found, summarise), strict=True)
+    thumbnails, samples, sizes = zip(*pairs.survey(found, summarise), strict=True)
     scene = scenes(thumbnails)
+    if recipe.keep_best and not scene.any():  # as from a fixed camera
+        scene = np.arange(len(found))
     count = scene.max() + 1
     held = min(int(np.ceil(recipe.holdout * count)), MOST_SCENES, count - 1)
     is_held = np.isin(scene, np.random.default_rng(0).permutation(count)[:held])  # the same for every seed
     training, validation = ([found[i] for i in np.flatnonzero(part).tolist()] for part in (~is_held, is_held))
-    return Data(training, validation, hashlib.sha256(b"".join(samples)).hexdigest()[:16])
+    fingerprint = hashlib.sha256(b"".join(samples)).hexdigest()[:16]
+    return Data(training, validation, fingerprint, int(np.min(sizes)), int(np.median(np.prod(sizes, 1))))

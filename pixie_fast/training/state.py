@@ -18,6 +18,7 @@ class State:
         self.optimizers = Optimizers(model, recipe)
         self.step, self.best_psnr = torch.tensor(0), torch.tensor(-math.inf)  # these two are on the host
         self.owes_validation = False  # this step's was cut short
+        self.first_psnr: float | None = None  # of the weights that the run started from
         self.device = self.optimizers.device
         self.rate, self.decay = (torch.zeros((), device=self.device) for _ in range(2))
 

@@ -12,6 +12,7 @@ from .test_train import state
 SHALLOW = ["--no-dppb", "--no-denoise"]
 RULES = ["--muon", "--ema=0.9", "--warmup=3", "--clip=0.5", "--patch-lr=0.1"]
 EVERY_OPTION = [*RULES, "--ssim=0.2", "--edges=0.5", "--gt-mean=0.5", "--whole-prompts=0.5", "--shuffle-prompts=0.5"]
+EVERY_OPTION += ["--frame=0.3"]
 
 
 def count_replays(monkeypatch, capture):

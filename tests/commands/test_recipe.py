@@ -33,6 +33,18 @@ def test_coarse_edges_weigh_a_blotch_more():
         Recipe(crop=31, edge_scales=3)
 
 
+def test_frame_sees_the_border_of_an_even_surface_and_weighs_a_corner_more():
+    loss, even = Loss(Recipe(lpips=0, frame=1)), torch.full((1, 3, 64, 64), 0.5)
+
+    def with_a_wrong_pixel(row, column, target=even):
+        output = target + 0.2
+        output[..., row, column] += 0.1
+        return loss(output, target)["frame"]
+
+    assert with_a_wrong_pixel(30, 30) == 0 < 10 * with_a_wrong_pixel(0, 30) < with_a_wrong_pixel(63, 63)
+    assert with_a_wrong_pixel(0, 30, even * torch.linspace(0, 1, 64)[:, None]) == 0
+
+
 @pytest.mark.parametrize("muon", [False, True])
 def test_each_parameter_moves_by_its_rule(muon):
     """Adam's first step is the learning rate in every element, and Muon's is near an orthogonal matrix."""

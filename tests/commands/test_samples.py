@@ -69,7 +69,7 @@ def test_a_scene_is_held_out_at_all_its_exposures(tmp_path):
         for take, gain in enumerate((1, 0.8, 0.6)):
             write(tmp_path / f"low/{take}{scene}.png", picture(scene) // 5)
             write(tmp_path / f"high/{take}{scene}.png", (picture(scene) * gain).astype(np.uint8))
-    training, validation, _ = scenes.prepare(pairs.find(tmp_path, "train"), Recipe(crop=16, holdout=0.2))
+    training, validation, *_ = scenes.prepare(pairs.find(tmp_path, "train"), Recipe(crop=16, holdout=0.2))
     assert (len(training), len(validation)) == (24, 6)
     assert not {pair.name[1] for pair in training} & {pair.name[1] for pair in validation}
 

@@ -29,6 +29,7 @@ EVERY_OPTION = ["--ema=0.9", "--warmup=2", "--clip=0.5", "--ssim=0.2", "--vary-e
 EVERY_OPTION += ["--edges=0.5", "--gt-mean=0.5", "--muon", "--patch-lr=0.1", "--edge-scales=2", "--shuffle-prompts=0.5"]
 EVERY_OPTION += ["--smooth-scenes=0.5"]
 ADDED_IN_3 = ["--skies=0.5", "--tints=0.25"]
+ADDED_IN_5 = ["--frame=0.5", "--camera=0.25", "--night=0.5", "--lit=0.125", "--retakes=2"]
 
 
 def state(run):
@@ -81,7 +82,7 @@ def test_every_model_option_reaches_the_model(lol, tmp_path, command):
 
 
 def test_stretches_give_the_weights_of_one_run(lol, tmp_path, command):
-    common = ["train", lol, *TINY, "--no-prompted", *EVERY_OPTION, *ADDED_IN_3, "--steps=5", "-o"]
+    common = ["train", lol, *TINY, "--no-prompted", *EVERY_OPTION, *ADDED_IN_3, *ADDED_IN_5, "--steps=5", "-o"]
     command(*common, tmp_path / "whole")
     assert "At step 2 of 5" in command(*common, tmp_path / "parts", "--until=2")
     moved = lol.rename(tmp_path / "moved")
@@ -318,12 +319,14 @@ def test_a_run_in_format_1_resumes_whole(tmp_path, command):
 
 @pytest.mark.parametrize(
     ("version", "options", "lacking"),
-    [(2, [], ["skies", "tints", "whole_prompts"]), (3, ADDED_IN_3, ["whole_prompts"])],
+    [(2, [], ["skies", "tints", "whole_prompts"]), (3, ADDED_IN_3, ["whole_prompts"]), (4, ADDED_IN_3, [])],
 )
-def test_a_run_in_format_2_or_3_resumes_whole(lol, tmp_path, command, version, options, lacking):
-    common = ["train", lol, *SHALLOW, *EVERY_OPTION, *options, "--steps=2", "-o"]
-    command(*common, unbroken := tmp_path / "unbroken")
-    command(*common, run := tmp_path / "run", "--until=1")
+def test_a_run_in_formats_2_to_4_resumes_whole(lol, tmp_path, command, weights, version, options, lacking):
+    """Their `--init` took the paper's recipe."""
+    common = ["train", lol, *SHALLOW, *EVERY_OPTION, *options, "--init", weights, "--steps=2", "-o"]
+    command(*common, unbroken := tmp_path / "unbroken", "--recipe=paper")
+    command(*common, run := tmp_path / "run", "--until=1", "--recipe=paper")
+    lacking = [*lacking, "frame", "camera", "night", "lit", "retakes", "keep_best", "recipe", "defaults"]
     settings = json.loads((run / "run.json").read_text()) | {"format_version": version}
     (run / "run.json").write_text(json.dumps({name: x for name, x in settings.items() if name not in lacking}))
     assert "from step 1" in command(*common, run)
@@ -346,12 +349,14 @@ def test_a_run_keeps_the_pairs_that_an_earlier_release_chose(other, tmp_path, co
     assert_same(state(tmp_path / "run"), state(tmp_path / "unbroken"))
 
 
-def test_formats_2_to_4_keep_their_names(lol, tmp_path, command):
+def test_formats_2_to_5_keep_their_names(lol, tmp_path, command):
     """Never edit these: a later format needs a migration from them."""
-    options = [*SHALLOW, *EVERY_OPTION, *ADDED_IN_3, "--whole-prompts=0.75"]
+    options = [*SHALLOW, *EVERY_OPTION, *ADDED_IN_3, *ADDED_IN_5, "--whole-prompts=0.75", "--keep-best"]
     command("train", lol, *options, "--steps=1", "-o", run := tmp_path / "run")
-    added = {"format_version": 4, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1, "whole_prompts": 0.75}
+    added = {"format_version": 5, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1, "whole_prompts": 0.75}
     added |= {"edge_scales": 2, "shuffle_prompts": 0.5, "smooth_scenes": 0.5, "skies": 0.5, "tints": 0.25}
+    added |= {"frame": 0.5, "camera": 0.25, "night": 0.5, "lit": 0.125, "retakes": 2, "keep_best": True}
+    added |= {"recipe": "paper", "defaults": {}}
     assert json.loads((run / "run.json").read_text()).items() >= added.items()
     stored = state(run)
     assert stored["muon.fusion.conv1.weight.momentum_buffer"].shape == (16, 216)

@@ -81,7 +81,7 @@ def test_a_config_saved_by_a_windows_editor(model, folder, encoding):
 
 
 def test_a_failed_save_keeps_the_older_checkpoint(model, folder, monkeypatch):
-    def fail(state, path):
+    def fail(state, path, metadata):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
