@@ -13,7 +13,7 @@ from pixie_fast.model import checkpoint
 from pixie_fast.training import recipe
 from pixie_fast.training.loss import Loss
 
-from ..support import assert_same
+from ..support import ROOT, assert_same
 from .conftest import picture, write
 from .test_train import state
 
@@ -94,3 +94,10 @@ def test_help_shows_a_few_options_and_help_all_the_rest(command):
     few, every = (set(re.findall(r"^.[ *]+(--[a-z-]+)", command("train", x), re.M)) for x in ("--help", "--help-all"))
     assert {"--init", "--recipe", "--help-all"} <= few and len(few) <= 9
     assert every >= few | {recipe.flag(name) for name in vars(recipe.Recipe())}
+
+
+def test_the_docs_give_each_recipes_values():
+    rows = re.findall(r"^\| `--(\S+)` \| (\S+) \| (\S+) \| (\S+) \|", (ROOT / "docs/training.md").read_text(), re.M)
+    told = {name.replace("-", "_"): [float({"-": 0, "on": 1}.get(x, x)) for x in values] for name, *values in rows}
+    recipes = [vars(recipe.Recipe(**departures)) for departures in recipe.NAMED.values()]
+    assert told == {name: [values[name] for values in recipes] for name in recipes[0]}
