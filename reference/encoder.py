@@ -2,21 +2,40 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from . import hub
 from .functional import PATCH
 
 DINOV3 = "vit_small_patch16_dinov3.lvd1689m"
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 LAYERS = (2, 5, 8, 11)
+REVISIONS = {DINOV2: "4610ca143709d58a633b6397a74412c2c3842454"}  # where a checkpoint names none
+LOCAL, SIZES = "local-dir:", {384: "small", 768: "base", 1024: "large"}
 
 
 class EncoderUnavailableError(OSError):
     """The encoder's pretrained weights could not be downloaded or read."""
+
+
+def dino_in(file: Path) -> str:
+    """timm's name for the DINOv2 or DINOv3 that has these weights."""
+    try:
+        with safe_open(file, "pt") as stored:
+            names, (width, _, patch, _) = stored.keys(), stored.get_slice("patch_embed.proj.weight").get_shape()
+    except SafetensorError as error:
+        raise OSError(f"{file} is damaged, or is not a vision transformer's: {error}") from error
+    if width in SIZES and patch == 14:
+        return f"vit_{SIZES[width]}_patch14{'_reg4' * ('reg_token' in names)}_dinov2.lvd142m"
+    if width in SIZES and patch == 16 and "pos_embed" not in names:
+        return f"vit_{SIZES[width]}_patch16_dinov3.lvd1689m"
+    raise OSError(f"{file} is not a DINOv2's or a DINOv3's: put its config.json beside it")
 
 
 class Encoder(nn.Module):
@@ -31,9 +50,12 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str = DINOV3, max_tokens: int | None = 8192, pretrained: bool = True) -> None:
+    def __init__(
+        self, name: str = DINOV3, max_tokens: int | None = 8192, pretrained: bool = True, revision: str | None = None
+    ) -> None:
         super().__init__()
         self.name, self.max_tokens, self.pretrained = name, max_tokens, pretrained
+        self.revision = revision or REVISIONS.get(name)
         self.build(pretrained and torch.get_default_device().type != "meta")
         self.dim: int = len(LAYERS) * self.vit.embed_dim
 
@@ -41,12 +63,16 @@ class Encoder(nn.Module):
         import timm  # takes seconds, and a model without an encoder never needs it
 
         try:
-            vit = timm.create_model(self.name, pretrained=pretrained, dynamic_img_size=True, num_classes=0)
+            name, file = self.locate(pretrained)
+            overlay = None if file is None else {"file": str(file)}
+            vit = timm.create_model(
+                name, pretrained=pretrained, pretrained_cfg_overlay=overlay, dynamic_img_size=True, num_classes=0
+            )
         except OSError as error:
             raise EncoderUnavailableError(
                 f"The pretrained weights of the encoder {self.name!r} could not be downloaded or read. Ways out:\n"
                 "  - check the network; for a gated model, accept its licence on the Hub and run `hf auth login`;\n"
-                '  - pass encoder="local-dir:FOLDER", with a copy of its Hub repository in FOLDER;\n'
+                '  - pass encoder="local-dir:FOLDER", with its model.safetensors in FOLDER;\n'
                 f"  - for a model that you train yourself, pass another encoder, such as encoder={DINOV2!r};\n"
                 "  - pass encoder=None, and give the tokens yourself: model(image, tokens=tokens).\n"
                 f"Cause: {error}"
@@ -56,6 +82,22 @@ class Encoder(nn.Module):
         object.__setattr__(self, "vit", vit.eval().requires_grad_(False))
         for statistic in ("mean", "std"):
             self.register_buffer(statistic, torch.tensor(vit.pretrained_cfg[statistic]).view(3, 1, 1), persistent=False)
+
+    def locate(self, pretrained: bool) -> tuple[str, Path | None]:
+        """The name for timm, and the file of weights unless timm is to find them."""
+        import timm
+
+        if self.name.startswith(LOCAL):
+            folder = Path(self.name.removeprefix(LOCAL)).expanduser()
+            if (folder / "config.json").exists():
+                return f"{LOCAL}{folder}", None
+            return dino_in(folder / hub.WEIGHTS), folder / hub.WEIGHTS
+        known = timm.get_pretrained_cfg(self.name) if pretrained and ":" not in self.name else None
+        if known is None or not known.hf_hub_id or known.hf_hub_filename:
+            return self.name, None
+        file = hub.weights_file(known.hf_hub_id, self.revision)
+        self.revision = file.parent.name
+        return self.name, file
 
     def leave_meta(self, device: torch.device) -> None:
         weight = next(self.vit.parameters())

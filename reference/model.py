@@ -34,6 +34,7 @@ class Config:
     prompted: bool
     continuous: bool
     attention: bool
+    encoder_revision: str | None = None
 
     def __post_init__(self) -> None:
         for name, kind in Config.__annotations__.items():
@@ -135,6 +136,7 @@ class PixIE(nn.Module):
         prompted: False puts a learned constant in place of the prompt, and needs no encoder.
         continuous: False holds the modulation constant over each patch.
         attention: False removes SCC from the pixel blocks.
+        encoder_revision: The commit of the encoder's Hub repository. `config` has the one that was loaded.
     """
 
     def __init__(
@@ -151,13 +153,16 @@ class PixIE(nn.Module):
         prompted: bool = True,
         continuous: bool = True,
         attention: bool = True,
+        encoder_revision: str | None = None,
     ) -> None:
         super().__init__()
-        config = Config(
-            width, attn_dim, encoder, max_prompt_tokens, token_dim, denoise, mrpe, dppb, prompted, continuous, attention
-        )
-        self.encoder = Encoder(encoder, max_prompt_tokens) if config.uses_tokens and encoder is not None else None
-        self.config = config if self.encoder is None else replace(config, token_dim=self.encoder.dim)
+        ablations = denoise, mrpe, dppb, prompted, continuous, attention
+        config = Config(width, attn_dim, encoder, max_prompt_tokens, token_dim, *ablations, encoder_revision)
+        self.encoder: Encoder | None = None
+        if config.uses_tokens and encoder is not None:
+            self.encoder = Encoder(encoder, max_prompt_tokens, revision=encoder_revision)
+            config = replace(config, token_dim=self.encoder.dim, encoder_revision=self.encoder.revision)
+        self.config = config
         if config.uses_tokens:
             self.prompt = conv(self.config.token_dim, PROMPT_DIM, 1, bias=True)
         elif dppb:

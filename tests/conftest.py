@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from pixie_fast.kernels.common import launch, partial_sums
 from pixie_fast.model import trial
 from pixie_fast.ops import routing
 from pixie_fast.portable import tiles
+from pixie_fast.reference import hub
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=5, suppress_health_check=list(HealthCheck)
@@ -129,4 +131,5 @@ def random_encoders(monkeypatch):
     import timm
 
     create = timm.create_model
+    monkeypatch.setattr(hub, "weights_file", lambda repository, revision: Path(revision or 40 * "0", hub.WEIGHTS))
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **options: create(name, **options))

@@ -1,6 +1,5 @@
 """`pixie-fast enhance`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -24,7 +23,7 @@ def enhance(
     strength: Annotated[float, Option(help="From 0, which gives the input, to 1.")] = 1.0,
     strip_gps: Annotated[bool, Option("--strip-gps", help="Leave the position out of the metadata.")] = False,
     weights: Weights = None,
-    encoder: Annotated[str | None, Option(help="With no network: local-dir:FOLDER, a copy of the encoder.")] = None,
+    encoder: Annotated[str | None, Option(help="With no network: local-dir:FOLDER, with its weights.")] = None,
     device: Device = None,
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the arithmetic.")] = "auto",
 ) -> None:
@@ -32,7 +31,6 @@ def enhance(
     from ..enhancing import options, plan, run
 
     def start() -> "Engine":
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # with no network it logs every retry
         from ..core import devices
         from ..enhancing import api, engine
         from ..reference import EncoderUnavailableError
@@ -43,7 +41,7 @@ def enhance(
             cause = str(error.__cause__).strip().partition("\n")[0]
             raise OSError(
                 "The encoder could not be downloaded or read. Check the network, or pass --encoder local-dir:FOLDER "
-                f"with a copy of its Hub repository. Cause: {cause}"
+                f"with its model.safetensors in FOLDER. Cause: {cause}"
             ) from error
 
     options.check_strength(strength)

@@ -1,7 +1,8 @@
 """Which dtype a step runs in. The ops cast their arguments once, as autocast would, and then run without it."""
 
+import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext
 from typing import Any
 
 import torch
@@ -33,3 +34,29 @@ def widen(x: Tensor) -> Tensor:
 
 def without_autocast(x: Tensor) -> AbstractContextManager:
     return nullcontext() if autocast_dtype(x) is None else torch.autocast(x.device.type, enabled=False)
+
+
+class WithoutTF32(ContextDecorator):
+    """Makes a GPU's fp32 as exact as a CPU's. torch's setting is global, so the last thread to leave restores it."""
+
+    def __init__(self) -> None:
+        self.lock, self.inside = threading.Lock(), 0
+        self.changed: list[Any] = []
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.inside:
+                settings: Any = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+                self.changed = [x for x in settings if x.fp32_precision == "tf32"]
+                for setting in self.changed:
+                    setting.fp32_precision = "ieee"
+            self.inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.inside -= 1
+            for setting in () if self.inside else self.changed:
+                setting.fp32_precision = "tf32"
+
+
+without_tf32 = WithoutTF32()

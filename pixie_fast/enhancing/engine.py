@@ -1,6 +1,7 @@
 """The model, between images of any depth and channels and results of the same kind."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import devices
+from ..core.precision import without_tf32
 from ..data.pixels import BT601, colours
 from ..model import PixIE, native
 from ..model.stream import LARGE
@@ -67,7 +69,7 @@ class Engine:
         narrow = dtype if dtype.itemsize == 2 else None
         # The cache of an outer autocast would put stale weights in a graph.
         casting = torch.autocast(self.device.type, narrow, enabled=narrow is not None, cache_enabled=False)
-        with casting, checked_backend(self.model):
+        with casting, without_tf32 if self.precision == "fp32" else nullcontext(), checked_backend(self.model):
             if pixels.is_cuda:
                 small = 0 < len(pixels) * padded_pixels(*pixels.shape[2:]) <= LARGE
                 tf32 = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]

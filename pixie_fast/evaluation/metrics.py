@@ -8,6 +8,7 @@ import torch
 from skimage.metrics import structural_similarity
 from torch import Tensor
 
+from ..core.precision import without_tf32
 from ..data.pixels import BT601, Pixels
 from ..model import PixIE, native
 from ..model.trial import checked_backend
@@ -29,6 +30,7 @@ def to_8_bits(pixels: np.ndarray) -> Pixels:
 
 
 @torch.no_grad()
+@without_tf32
 def enhanced(model: PixIE, low: Pixels, device: torch.device) -> Pixels:
     """The output as an 8-bit file would hold it."""
     with checked_backend(model):
@@ -61,6 +63,7 @@ class FullReference:
         self.device, self.lpips = device, LPIPS().to(device) if lpips else None
 
     @torch.no_grad()
+    @without_tf32
     @backend("torch")  # no trial has vouched for the kernels here
     def __call__(self, output: Pixels, target: Pixels) -> Scores:
         output, target = to_8_bits(output), to_8_bits(target)
@@ -93,6 +96,7 @@ class NoReference:
             raise OSError(f"pyiqa could not download the weights of its metrics: {error}") from error
 
     @torch.no_grad()
+    @without_tf32
     def __call__(self, output: Pixels) -> Scores:
         output = to_8_bits(output)
         try:

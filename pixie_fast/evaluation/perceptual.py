@@ -5,7 +5,6 @@ from importlib import resources
 
 import torch
 import torch.nn.functional as F
-from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from torch import Tensor, nn
 
@@ -17,6 +16,7 @@ from ..ops.registration import call
 from ..ops.routing import ON_KERNELS, Route, route, width_gap
 from ..portable.sweep import sweep
 from ..portable.tiles import Cut, Tile, cover, whole
+from ..reference import hub
 
 BACKBONE = "timm/vgg16.tv_in1k"
 SMALLEST_SIDE = 16  # VGG halves a picture four times
@@ -26,7 +26,7 @@ NORM_EPS = 1e-8
 def backbone_weights() -> dict[str, Tensor]:
     """torchvision's VGG, without the classifier that is nine tenths of its file."""
     try:
-        path = hf_hub_download(BACKBONE, "model.safetensors")
+        path = hub.weights_file(BACKBONE)
     except OSError as error:
         raise OSError(f"LPIPS needs {BACKBONE} from the Hugging Face Hub, which failed: {error}") from error
     with safe_open(path, "pt") as file:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..data.files import staged
 from ..reference import Config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 BUNDLED = Path(__file__).parents[1] / "weights"
 NATIVE_PIXELS = "native_pixels"  # in the weights' metadata
@@ -82,7 +82,7 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    arguments = read_json(path, FORMAT_VERSION)
+    arguments = {"encoder_revision": None} | read_json(path, FORMAT_VERSION)  # which format 1 lacks
     if wrong := arguments.keys() ^ {field.name for field in fields(Config)}:
         raise ValueError(f"{path} has unknown or missing options: {', '.join(sorted(wrong))}")
     try:

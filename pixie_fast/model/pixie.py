@@ -88,6 +88,8 @@ class PixIE(reference.PixIE):
         """The bundled weights, a folder or a Hub id, in fp32 and eval mode. `overrides` replace stored arguments."""
         source = checkpoint.BUNDLED if source is None else source
         arguments, state, native_pixels = checkpoint.load(source, revision)
+        if overrides.get("encoder", arguments["encoder"]) != arguments["encoder"]:
+            arguments["encoder_revision"] = None
         model = cls(**arguments | overrides)
         model.native_pixels = native_pixels
         try:

@@ -48,7 +48,7 @@ def checked_backend(model: PixIE, backward: bool = False, loss: LossMaker | None
     x = next(model.parameters())
     if is_chosen() or route("PixIE", x) is not Route.KERNELS or all_layers_are_changed():
         return nullcontext()
-    config = replace(model.config, encoder=None, max_prompt_tokens=None, token_dim=16)
+    config = replace(model.config, encoder=None, encoder_revision=None, max_prompt_tokens=None, token_dim=16)
     tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     trial = Trial(config, x.device, x.dtype, autocast_dtype(x), tf32, backward, loss)
     with _one_at_a_time:

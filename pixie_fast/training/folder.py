@@ -61,6 +61,7 @@ def stored_settings(folder: Path) -> dict[str, Any]:
 
 
 def check_same(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    stored = {"encoder_revision": settings["encoder_revision"]} | stored  # which formats before 5 lack
     differences = [
         "other data" if name == "data" else f"{flag(name)} {stored.get(name)}, not {value}"
         for name, value in settings.items()

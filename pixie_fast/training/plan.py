@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..data import pairs
+from ..reference.encoder import DINOV2
 from . import earlier, scenes
 from .recipe import NAMED, SMALLEST_CROP, Recipe, combined
 
@@ -24,6 +25,7 @@ class Request(NamedTuple):
 class Plan(NamedTuple):
     recipe: Recipe
     data: scenes.Data
+    arguments: dict[str, Any]  # of the model
     settings: dict[str, Any]  # to store
 
 
@@ -40,7 +42,11 @@ def make(request: Request, run: Path, stored: dict[str, Any]) -> Plan:
         defaults = defaults | {"crop": data.shortest_side}
         recipe = combined(defaults, request.options)
     origin = {"recipe": name, "defaults": defaults, "init": request.init, "data": data.fingerprint}
-    return Plan(recipe, data, asdict(recipe) | origin)
+    arguments: dict[str, Any] = {"encoder": DINOV2} if name == "bundled" and request.init is None else {}
+    arguments |= request.arguments
+    if stored.get("encoder_revision") and arguments.get("encoder", stored["encoder"]) == stored["encoder"]:
+        arguments["encoder_revision"] = stored["encoder_revision"]
+    return Plan(recipe, data, arguments, asdict(recipe) | origin)
 
 
 def data_of_run(data: Path, targets: Path | None, run: Path, recipe: Recipe, fingerprint: str | None) -> scenes.Data:

@@ -15,7 +15,6 @@ from ..core import devices
 from ..evaluation.perceptual import random_lpips
 from ..model import PixIE
 from ..model.trial import checked_backend
-from ..reference.encoder import DINOV2
 from . import folder, plan, processes, replay, samples, stopping
 from .batches import Batch, Batches, Tensors
 from .ledger import Ledger
@@ -69,8 +68,8 @@ def validation_interval(recipe: Recipe) -> int:
 def first_model(request: plan.Request, planned: plan.Plan) -> PixIE:
     torch.manual_seed(planned.recipe.seed)
     if request.init is None:
-        return PixIE(**({"encoder": DINOV2} if planned.settings["recipe"] == "bundled" else {}) | request.arguments)
-    model = PixIE.from_pretrained(request.init, **request.arguments)
+        return PixIE(**planned.arguments)
+    model = PixIE.from_pretrained(request.init, **planned.arguments)
     if model.native_pixels is not None:
         model.native_pixels = max(model.native_pixels, planned.data.usual_pixels)
     return model

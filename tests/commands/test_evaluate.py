@@ -149,3 +149,19 @@ def test_both_lpips_scores_are_against_the_target(random_vgg):
     target = picture(0).astype(np.float32) // 2 * 2 / 255
     scores = metrics.FullReference(torch.device("cpu"), lpips=True)(target / 2, target)
     assert scores["gt_mean_lpips_vgg"] < 1e-6 < 1e-4 < scores["lpips_vgg"]
+
+
+def test_scores_and_precision_fp32_never_use_tf32(lol, weights, command, monkeypatch, request):
+    seen, forward = [], pixie_fast.PixIE.forward
+
+    def watched(*arguments):
+        seen.append((torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision))
+        return forward(*arguments)
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    monkeypatch.setattr(pixie_fast.PixIE, "forward", watched)
+    command("evaluate", lol, "--weights", weights, "--no-lpips")
+    pixie_fast.enhance(torch.rand(3, 8, 8), weights=weights, precision="fp32")
+    assert set(seen) == {("ieee", "ieee")} and torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32

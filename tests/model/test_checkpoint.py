@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import pixie_fast
 from bench.cases import randomise
 from pixie_fast.model import checkpoint
+from pixie_fast.reference.encoder import DINOV2
 
 FORMAT_1 = Path(__file__).with_name("format_1.json")
 
@@ -64,6 +65,17 @@ def test_the_encoder_is_named_but_not_stored(tmp_path, random_encoders):
     assert pixie_fast.PixIE.from_pretrained(tmp_path, encoder=None).encoder is None
 
 
+def test_the_encoders_revision_is_stored_and_belongs_to_that_encoder_alone(tmp_path, random_encoders):
+    def revision(**overrides):
+        return pixie_fast.PixIE.from_pretrained(tmp_path, **overrides).encoder.revision
+
+    pixie_fast.PixIE(width=8, denoise=False).save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    assert (stored["format_version"], stored["encoder_revision"]) == (2, 40 * "0")
+    edit(tmp_path, encoder_revision="abc")
+    assert revision() == "abc" and revision(encoder=DINOV2) == "4610ca143709d58a633b6397a74412c2c3842454"
+
+
 def test_hub_id(model, folder, monkeypatch):
     def snapshot_download(name, revision, allow_patterns):
         assert (name, revision, allow_patterns) == ("owner/name", "v1", ["config.json", "model.safetensors"])
@@ -95,7 +107,7 @@ def test_a_failed_save_keeps_the_older_checkpoint(model, folder, monkeypatch):
 @pytest.mark.parametrize(
     ("spoil", "error", "message"),
     [
-        (lambda folder: edit(folder, format_version=2), ValueError, "has format 2, .* upgrade"),
+        (lambda folder: edit(folder, format_version=3), ValueError, "has format 3, .* upgrade"),
         (lambda folder: edit(folder, format_version=None), ValueError, "not a PixIE configuration"),
         (lambda folder: edit(folder, depth=3), ValueError, "unknown or missing options: depth"),
         (lambda folder: edit(folder, width="8"), ValueError, "config.json, width must be int"),

@@ -1,11 +1,14 @@
 import copy
 import pickle
 
+import huggingface_hub
 import pytest
 import timm
 import torch
+from safetensors.torch import save_file
 
 from pixie_fast import reference
+from pixie_fast.reference import hub
 from pixie_fast.reference.encoder import DINOV2, DINOV3
 
 from ..support import python
@@ -78,6 +81,33 @@ def test_an_encoder_in_a_folder(dinov3, tmp_path):
     assert torch.equal(reference.Encoder(f"local-dir:{tmp_path}")(image), dinov3(image))
     with pytest.raises(reference.EncoderUnavailableError):
         reference.Encoder(f"local-dir:{tmp_path / 'missing'}")
+
+
+@pytest.mark.parametrize("name", [DINOV2, DINOV3])
+def test_a_folder_needs_only_the_weights(name, tmp_path):
+    encoder, image = reference.Encoder(name, pretrained=False), torch.rand(1, 3, 64, 64)
+    save_file(encoder.vit.state_dict(), file := tmp_path / "model.safetensors")
+    assert torch.equal(reference.Encoder(f"local-dir:{tmp_path}")(image), encoder(image))
+    file.write_bytes(file.read_bytes()[:999])
+    with pytest.raises(reference.EncoderUnavailableError, match=r"model\.safetensors is damaged"):
+        reference.Encoder(f"local-dir:{tmp_path}")
+
+
+def test_a_cached_file_costs_no_request_and_a_missing_one_a_single_request(tmp_path, monkeypatch):
+    def refuse(url, timeout):
+        requests.append(url)
+        raise ConnectionError
+
+    requests, file = [], tmp_path / "models--owner--name/snapshots" / (40 * "a") / "model.safetensors"
+    file.parent.mkdir(parents=True)
+    file.touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
+    assert hub.weights_file("owner/name", 40 * "a") == file and not requests
+    with pytest.raises(OSError, match=f"owner/name/resolve/{40 * 'b'}/model.safetensors could not be fetched"):
+        hub.weights_file("owner/name", 40 * "b")
+    assert len(requests) == 1
 
 
 @pytest.mark.parametrize("name", ["no_such_model", "resnet18"])
