@@ -48,11 +48,7 @@ def on_a_ramp(enhance: Callable[[np.ndarray], np.ndarray], upright: bool) -> tup
     """In grey levels, the most that the inside, a side and a corner of a dark ramp depart from their 17 x 17 mean."""
     steps = np.linspace(0.02, 0.12, 384 if upright else 576, dtype=np.float32)
     lit = 255 * enhance((steps[:, None, None] if upright else steps[:, None]) * np.ones((384, 576, 3), np.float32))
-    extended = np.pad(lit, ((8, 8), (8, 8), (0, 0)), "reflect")
-    slope = np.median(lit, int(upright), keepdims=True)
-    trend = np.pad(slope, ((8, 8), (8, 8), (0, 0)), "reflect", reflect_type="odd")
-    extended += trend - np.pad(slope, ((8, 8), (8, 8), (0, 0)), "reflect")  # so that a straight ramp is its own mean
-    off = np.abs(lit - uniform_filter(extended, (17, 17, 0))[8:-8, 8:-8]).max(2)
+    off = np.abs(lit - uniform_filter(lit, (17, 17, 0))).max(2)
     rows, columns = (np.minimum(np.arange(side), np.arange(side)[::-1]) < RIM for side in off.shape)
     borders = rows[:, None].astype(int) + columns
     return off[borders == 0].max(), off[borders == 1].max(), off[borders == 2].max()
