@@ -52,7 +52,7 @@ def lamps(side: int, rng: Rng) -> Tensor:
 
 
 def at_night(low: Tensor, target: Tensor, side: int, rng: Rng) -> tuple[Tensor, Tensor]:
-    """The target in pools of coloured light, under a dark or a bright sky, or that dark sky alone."""
+    """The target in pools of coloured light, under a dark or a bright sky; or nothing but a black one."""
     scene, shape = graded(target, rng), target.shape[1:]
     pools, ambient = painting.lit_regions(scene, rng.uniform(-2, -0.3), rng), 10 ** rng.uniform(-1.3, -0.5)
     lamp = colour(0.35, rng).sort(0, descending=True).values if rng.random() < 0.6 else colour(0.35, rng)  # mostly warm
@@ -60,7 +60,9 @@ def at_night(low: Tensor, target: Tensor, side: int, rng: Rng) -> tuple[Tensor, 
     scene = (scene * tint / camera.grey(tint)).clamp(0, 1)
     light = ambient + pools * (1 - ambient)
     dark = rng.uniform(0, 0.6) ** 2 * colour(0.3, rng) * (1 + rng.uniform(0, 0.4) * clouds(4, shape, rng)).clamp_min(0)
-    sky, is_black = rng.choice(["dark", "alone", "bright", "none"], p=[0.5, 0.12, 0.13, 0.25]), rng.random() < 0.3
+    sky, is_black = rng.choice(["dark", "alone", "bright", "none"], p=[0.55, 0.1, 0.13, 0.22]), rng.random() < 0.3
+    if sky == "alone":  # any lighter, it would look like a wall in a dark room
+        dark, is_black = dark / 12, rng.random() < 0.6
     if sky in ("dark", "alone"):
         above = painting.above_horizon(shape, rng) | (sky == "alone")
         scene, light = torch.where(above, 0 if is_black else dark, scene), torch.where(above, ambient, light)
