@@ -19,10 +19,11 @@ from PIL import Image
 
 from bench.commands import photo, photos
 from pixie_fast.core import devices
-from pixie_fast.enhancing import api, plan, run
+from pixie_fast.enhancing import plan, run
 from pixie_fast.enhancing.engine import Engine
 from pixie_fast.enhancing.options import Options
 from pixie_fast.enhancing.steady import Steady
+from pixie_fast.model.pixie import for_photos
 
 Step = Callable[[Any, Any], Any]
 
@@ -87,7 +88,7 @@ def measure(short: Path, long: Path, engine: Engine) -> tuple[float, float, floa
 
 
 def main(only: Annotated[str, typer.Argument(help="Only the rows whose name has this text.")] = "") -> None:
-    engine = Engine(api.load(None, devices.choose("cpu")))
+    engine = Engine(for_photos(None, devices.choose("cpu")))
     print(f"{'':24}{'whole, s':>10}{'model, s':>10}{'added':>8}{'core-ms of files for each picture':>36}")
     for name, (make, few, many) in CASES.items():
         if only in name:

@@ -12,9 +12,9 @@ if __name__ == "__main__":
 import numpy as np
 import typer
 from PIL import Image
-from scipy.ndimage import uniform_filter
 
 import pixie_fast
+from pixie_fast.core.filters import filtered
 from pixie_fast.data import pairs
 from pixie_fast.enhancing.api import Picture
 from pixie_fast.evaluation.metrics import CPU, FullReference, average
@@ -48,7 +48,7 @@ def on_a_ramp(enhance: Callable[[np.ndarray], np.ndarray], upright: bool) -> tup
     """In grey levels, the most that the inside, a side and a corner of a dark ramp depart from their 17 x 17 mean."""
     steps = np.linspace(0.02, 0.12, 384 if upright else 576, dtype=np.float32)
     lit = 255 * enhance((steps[:, None, None] if upright else steps[:, None]) * np.ones((384, 576, 3), np.float32))
-    off = np.abs(lit - uniform_filter(lit, (17, 17, 0))).max(2)
+    off = np.abs(lit - filtered(lit, np.full(17, 1 / 17), same_size=True)).max(2)
     rows, columns = (np.minimum(np.arange(side), np.arange(side)[::-1]) < RIM for side in off.shape)
     borders = rows[:, None].astype(int) + columns
     return off[borders == 0].max(), off[borders == 1].max(), off[borders == 2].max()

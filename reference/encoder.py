@@ -1,8 +1,10 @@
 """The frozen DINO encoder whose patch tokens prompt the pixel blocks."""
 
-import math
+import copy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 
 from . import hub
 from .functional import PATCH
+from .sizes import is_symbolic, opaque, whole_root
 
 DINOV3 = "vit_small_patch16_dinov3.lvd1689m"
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
@@ -36,6 +39,14 @@ def dino_in(file: Path) -> str:
     if width in SIZES and patch == 16 and "pos_embed" not in names:
         return f"vit_{SIZES[width]}_patch16_dinov3.lvd1689m"
     raise OSError(f"{file} is not a DINOv2's or a DINOv3's: put its config.json beside it")
+
+
+def rotary_table(periods: Tensor, shape: tuple[int, int]) -> Tensor:
+    """DINOv3's sines and cosines. timm's own makes a float of each side, which fixes it in an exported program."""
+    places = [(2 * torch.arange(side, device=periods.device) + 1) / side - 1 for side in shape]
+    angles = 2 * torch.pi * torch.stack(torch.meshgrid(places, indexing="ij"), 2)[..., None] / periods
+    angles = angles.flatten(2).flatten(0, 1).tile(2)
+    return torch.cat([angles.sin(), angles.cos()], 1)
 
 
 class Encoder(nn.Module):
@@ -118,11 +129,15 @@ class Encoder(nn.Module):
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """One token for each patch; past `max_tokens`, the largest grid of the same shape that fits."""
         rows, columns = height // PATCH, width // PATCH
-        if self.max_tokens is None or rows * columns <= self.max_tokens:
+        if (most := self.max_tokens) is None or (not is_symbolic(rows, columns) and rows * columns <= most):
             return rows, columns
-        shrink = math.sqrt(self.max_tokens / (rows * columns))
-        rows = min(max(1, int(rows * shrink)), self.max_tokens)
-        return rows, min(max(1, int(columns * shrink)), self.max_tokens // rows)
+
+        def fitted(side: int, other: int, limit: int) -> int:
+            root = whole_root(most * side // other)  # of an integer, so every runtime rounds alike
+            return opaque(torch.sym_min(torch.sym_min(side, limit), torch.sym_max(root, 1)))
+
+        fewer = fitted(rows, columns, most)
+        return fewer, fitted(columns, rows, most // fewer)
 
     @torch.no_grad()
     def forward(self, image: Tensor) -> Tensor:
@@ -132,11 +147,15 @@ class Encoder(nn.Module):
             return image.new_zeros(0, self.dim, rows, columns)
         patch_height, patch_width = self.vit.patch_embed.patch_size
         size = (rows * patch_height, columns * patch_width)
-        if size != image.shape[2:]:
+        if is_symbolic(*size) or size != image.shape[2:]:
             precise = image.to(torch.promote_types(image.dtype, torch.float32))  # a CPU cannot antialias in 16 bits
             image = F.interpolate(precise, size, mode="bilinear", align_corners=False, antialias=True).to(image.dtype)
         return self.tokens((image - self.mean) / self.std)
 
     def tokens(self, pixels: Tensor) -> Tensor:
-        layers = self.vit.forward_intermediates(pixels, indices=list(LAYERS), norm=True, intermediates_only=True)
+        vit = self.vit
+        if is_symbolic(*pixels.shape[2:]) and "dinov3" in vit.pretrained_cfg.get("architecture", ""):
+            vit = copy.copy(vit)
+            vars(vit)["rope"] = SimpleNamespace(get_embed=partial(rotary_table, self.vit.rope.periods))
+        layers = vit.forward_intermediates(pixels, indices=list(LAYERS), norm=True, intermediates_only=True)
         return torch.cat(layers, dim=1)

@@ -12,6 +12,7 @@ from .encoder import DINOV3, Encoder
 from .functional import PATCH
 from .layers import conv
 from .pixel_blocks import DPPB, MRPE, PROMPT_DIM
+from .sizes import is_symbolic, opaque
 
 SCALES = 3
 DENOISING_BLOCKS = 2
@@ -181,7 +182,7 @@ class PixIE(nn.Module):
         for scale, prompt in zip(self.scales, self.prompts(padded, tokens), strict=True):
             stream = scale.stream(stream)  # type: ignore[operator]
             features.append(scale(stream[-1], prompt))
-        return image + self.fusion(features)[:, :, : image.shape[2], : image.shape[3]]
+        return image + cropped(self.fusion(features), image)
 
     def prompts(self, padded: Tensor, tokens: Tensor | None) -> list[Tensor | None]:
         """The prompt on each scale's patch grid."""
@@ -239,12 +240,30 @@ def shuffle(x: Tensor, factor: int) -> Tensor:
 def pad(image: Tensor) -> Tensor:
     """Pads bottom and right to a multiple of 64: by reflection, or by replication where a side is too short."""
     height, width = image.shape[2:]
+    if is_symbolic(height, width):
+        return image.index_select(2, sources(height, image)).index_select(3, sources(width, image))
     bottom, right = ((side + MULTIPLE - 1) // MULTIPLE * MULTIPLE - side for side in (height, width))
     if right:
         image = F.pad(image, (0, right, 0, 0), mode="reflect" if right < width else "replicate")
     if bottom:
         image = F.pad(image, (0, 0, 0, bottom), mode="reflect" if bottom < height else "replicate")
     return image
+
+
+def sources(side: int, like: Tensor) -> Tensor:
+    """The place that each of a padded side's is copied from."""
+    place = torch.arange(MULTIPLE * opaque((side + MULTIPLE - 1) // MULTIPLE), device=like.device)
+    outside = torch.where(place[-1] + 1 < 2 * side, 2 * (side - 1) - place, side - 1)
+    return torch.where(place < side, place, outside)
+
+
+def cropped(x: Tensor, like: Tensor) -> Tensor:
+    """Undoes `pad`."""
+    height, width = like.shape[2:]
+    if is_symbolic(height, width):
+        rows, columns = (torch.arange(side, device=x.device) for side in (height, width))
+        return x.index_select(2, rows).index_select(3, columns)
+    return x[:, :, :height, :width]
 
 
 def patch_grids(padded: Tensor) -> list[tuple[int, int]]:

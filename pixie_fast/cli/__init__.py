@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..enhancing import failures
-from . import enhance, evaluate, train, tune
+from . import enhance, evaluate, export, train, tune
 
 app = typer.Typer(
     help="PixIE, a low-light image enhancer.",
@@ -15,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (enhance.enhance, train.train, evaluate.evaluate, tune.tune):
+for command in (enhance.enhance, train.train, evaluate.evaluate, export.export, tune.tune):
     app.command()(command)
 
 

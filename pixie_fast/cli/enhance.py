@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from .options import Device, Weights
+from .options import Device, LocalEncoder, Weights, naming_the_encoder_option
 
 if TYPE_CHECKING:
     from ..enhancing.engine import Engine
@@ -23,7 +23,7 @@ def enhance(
     strength: Annotated[float, Option(help="From 0, which gives the input, to 1.")] = 1.0,
     strip_gps: Annotated[bool, Option("--strip-gps", help="Leave the position out of the metadata.")] = False,
     weights: Weights = None,
-    encoder: Annotated[str | None, Option(help="With no network: local-dir:FOLDER, with its weights.")] = None,
+    encoder: LocalEncoder = None,
     device: Device = None,
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Option(help="Of the arithmetic.")] = "auto",
 ) -> None:
@@ -32,17 +32,11 @@ def enhance(
 
     def start() -> "Engine":
         from ..core import devices
-        from ..enhancing import api, engine
-        from ..reference import EncoderUnavailableError
+        from ..enhancing import engine
+        from ..model.pixie import for_photos
 
-        try:
-            return engine.Engine(api.load(weights, devices.choose(device), encoder), precision, strength)
-        except EncoderUnavailableError as error:
-            cause = str(error.__cause__).strip().partition("\n")[0]
-            raise OSError(
-                "The encoder could not be downloaded or read. Check the network, or pass --encoder local-dir:FOLDER "
-                f"with its model.safetensors in FOLDER. Cause: {cause}"
-            ) from error
+        with naming_the_encoder_option():
+            return engine.Engine(for_photos(weights, devices.choose(device), encoder), precision, strength)
 
     options.check_strength(strength)
     if not (inputs := (inputs or []) + [SAMPLE] * sample):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .options import Device, Targets, Weights
+from .options import Device, LocalEncoder, Targets, Weights, naming_the_encoder_option
 
 
 def evaluate(
@@ -15,6 +15,7 @@ def evaluate(
     targets: Targets = None,
     lpips: Annotated[bool, Option(help="LPIPS needs VGG's weights from the Hugging Face Hub.")] = True,
     json: Annotated[Path | None, Option(help="Also write the scores to this new file.")] = None,
+    encoder: LocalEncoder = None,
     device: Device = None,
 ) -> None:
     """Score each image: PSNR, SSIM and LPIPS, plain and GT-mean; or with no targets, NIQE and CLIP-IQA."""
@@ -26,7 +27,8 @@ def evaluate(
 
     if json is not None and json.exists():
         raise FileExistsError(f"{json} exists: name a new file")
-    scores = run.evaluate(data, targets, weights, outputs, lpips, devices.choose(device))
+    with naming_the_encoder_option():
+        scores = run.evaluate(data, targets, run.Method(weights, encoder, outputs), lpips, devices.choose(device))
     rich.print(report.table(scores))
     if json is not None:
         try:

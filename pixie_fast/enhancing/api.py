@@ -20,6 +20,7 @@ from ..data.metadata import Metadata, exif
 from ..data.photo import Photo
 from ..data.pixels import describes, plain, to_pillow
 from ..model import PixIE, checkpoint
+from ..model.pixie import for_photos
 from .engine import Engine, check_values
 from .options import check_strength
 from .steady import steadied
@@ -152,13 +153,4 @@ def version(source: Source) -> tuple[Path, int] | None:
 @functools.lru_cache(maxsize=4)
 def cached(source: Source, device: torch.device, choice: tuple[object, str | None]) -> PixIE:
     """`choice` is the version of the weights, and the encoder."""
-    return load(source, device, choice[1])
-
-
-def load(source: Source, device: torch.device, encoder: str | None = None) -> PixIE:
-    overrides: dict[str, Any] = {"encoder": encoder} if encoder else {}
-    with torch.inference_mode(False), torch.random.fork_rng([]):  # building a model draws random numbers
-        model = PixIE.from_pretrained(source, **overrides).to(device)
-    if model.config.uses_tokens and model.encoder is None:
-        raise ValueError(f"{source} was saved with encoder=None, so it cannot enhance an image by itself")
-    return model.requires_grad_(False)
+    return for_photos(source, device, choice[1])

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from skimage.metrics import structural_similarity
 from torch import Tensor
 
+from ..core.filters import filtered, gaussian
 from ..core.precision import without_tf32
 from ..data.pixels import BT601, Pixels
 from ..model import PixIE, native
@@ -52,8 +52,13 @@ def psnr(output: Pixels, target: Pixels) -> float:
 
 
 def ssim(output: Pixels, target: Pixels) -> float:
-    window = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False}
-    return float(structural_similarity(output, target, data_range=1, channel_axis=2, **window))
+    """Wang et al.'s, for each channel, over the places where the window fits."""
+    means = []
+    for x, y in zip(*(np.moveaxis(z, 2, 0).astype(np.float64, order="C") for z in (output, target)), strict=True):
+        a, b, squares, product = (filtered(z, gaussian(1.5, 5)) for z in (x, y, x * x + y * y, x * y))
+        light = (2 * a * b + 0.01**2) / (a * a + b * b + 0.01**2)
+        means.append(np.mean(light * (2 * (product - a * b) + 0.03**2) / (squares - a * a - b * b + 0.03**2)))
+    return float(np.mean(means))
 
 
 class FullReference:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -10,7 +11,7 @@ from tqdm import tqdm
 from ..data import images, pairs
 from ..data.pairs import Pair
 from ..data.pixels import Pixels
-from ..model import PixIE
+from ..model.pixie import for_photos
 from .metrics import FullReference, NoReference, Scores, enhanced
 from .perceptual import SMALLEST_SIDE
 
@@ -27,11 +28,18 @@ def check_pair(pair: Pair) -> None:
         raise ValueError(f"{pair.low} is {pairs.size(low)}, and the metrics need {SMALLEST_SIDE} pixels a side")
 
 
-def method(weights: str | None, outputs: Path | None, device: torch.device) -> Callable[[Pixels], Pixels]:
-    if outputs is not None:
-        return lambda output: output
-    model = PixIE.from_pretrained(weights).to(device)
-    return lambda low: enhanced(model, low, device)
+class Method(NamedTuple):
+    """A model, or else the folder of another method's outputs."""
+
+    weights: str | None
+    encoder: str | None
+    outputs: Path | None
+
+    def on(self, device: torch.device) -> Callable[[Pixels], Pixels]:
+        if self.outputs is not None:
+            return lambda output: output
+        model = for_photos(self.weights, device, self.encoder)
+        return lambda low: enhanced(model, low, device)
 
 
 def each(files: dict[str, Path], score: Callable[[str], Scores]) -> dict[str, Scores]:
@@ -48,17 +56,15 @@ def each(files: dict[str, Path], score: Callable[[str], Scores]) -> dict[str, Sc
     return rows
 
 
-def evaluate(
-    data: Path, targets: Path | None, weights: str | None, outputs: Path | None, lpips: bool, device: torch.device
-) -> dict[str, Scores]:
-    """Each image's scores: of the model with `weights`, in fp32, or else of the files in `outputs`."""
-    if weights is not None and outputs is not None:
-        raise ValueError("Give --weights or --outputs, not both")
+def evaluate(data: Path, targets: Path | None, method: Method, lpips: bool, device: torch.device) -> dict[str, Scores]:
+    """Each image's scores."""
+    if (outputs := method.outputs) is not None and (method.weights or method.encoder):
+        raise ValueError(f"Give {'--weights' if method.weights else '--encoder'} or --outputs, not both")
     if found := pairs.find(data, "test", targets):
         if outputs is not None:
             found = pairs.match(pairs.by_name(outputs, "test"), {pair.name: pair.target for pair in found}, "output")
         pairs.survey(found, check_pair)
-        enhance, score = method(weights, outputs, device), FullReference(device, lpips)
+        enhance, score = method.on(device), FullReference(device, lpips)
         named = {pair.name: pair for pair in found}
 
         def against_target(name: str) -> Scores:
@@ -73,5 +79,5 @@ def evaluate(
         pairs.refuse([f"{path} has no output" for name, path in inputs.items() if name not in files])
         files = {name: files[name] for name in inputs}
     pairs.survey(list(files.values()), check_picture)
-    judge, enhance = NoReference(device), method(weights, outputs, device)
+    judge, enhance = NoReference(device), method.on(device)
     return each(files, lambda name: judge(enhance(images.read(files[name]))))

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from .. import reference
 from ..core.graphs import can_branch, in_branches
 from ..ops.routing import Route, route
-from ..reference.model import SCALES, pad
+from ..reference.model import SCALES, cropped, pad
 from . import checkpoint, fusion, plain, prompts, stream
 from .blocks import DPPB, SCC, DenoisingBlock, LayerNormGDFN, LayerNormMDTA, projected_together
 from .embedding import MRPE
@@ -37,7 +38,7 @@ class PixIE(reference.PixIE):
             maps = self.refined_in_branches(scales, pad(image), tokens)
         else:
             maps = self.refined(scales, [pad(image)], tokens)
-        return image + fusion.residual(self, scales, maps)[:, :, : image.shape[2], : image.shape[3]]
+        return image + cropped(fusion.residual(self, scales, maps), image)
 
     def refined(self, scales: Sequence[Any], maps: list[Tensor], tokens: Tensor | None) -> list[Tensor]:
         """Each scale's map after its pixel blocks, from a list with the padded image."""
@@ -98,6 +99,16 @@ class PixIE(reference.PixIE):
             cause = str(error).splitlines()[1].strip()[:300]
             raise ValueError(f"The weights in {source} do not fit the model's arguments: {cause}") from error
         return model.eval()
+
+
+def for_photos(source: str | os.PathLike[str] | None, device: torch.device, encoder: str | None = None) -> PixIE:
+    """A frozen model that needs nothing but an image."""
+    overrides: dict[str, Any] = {"encoder": encoder} if encoder else {}
+    with torch.inference_mode(False), torch.random.fork_rng([]):  # building a model draws random numbers
+        model = PixIE.from_pretrained(source, **overrides).to(device)
+    if model.config.uses_tokens and model.encoder is None:
+        raise ValueError(f"{source} was saved with encoder=None, so it cannot enhance an image by itself")
+    return model.requires_grad_(False)
 
 
 def refine_(scale: Any, maps: list[Tensor], prompts: list[Tensor | None], s: int) -> None:

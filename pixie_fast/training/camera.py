@@ -6,14 +6,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageFilter
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
+from ..core.filters import filtered, gaussian
 from ..data.pixels import BT601
 
 
 def blurred(x: Tensor, sigma: float) -> Tensor:
-    return torch.from_numpy(gaussian_filter(x.numpy(), (0, sigma, sigma)))
+    taps = gaussian(sigma, int(4 * sigma + 0.5))
+    return torch.from_numpy(np.stack([filtered(channel, taps, same_size=True) for channel in x.numpy()]))
 
 
 def grey(x: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.sparse.csgraph import connected_components
 
 from ..data import pairs
 from ..data.pairs import Pair
@@ -33,9 +32,12 @@ def thumbnail(target: Pixels) -> np.ndarray:
 
 
 def scenes(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
-    """A number for each picture, shared by those of one scene."""
-    stacked = np.stack(thumbnails)
-    return connected_components(stacked @ stacked.T > SAME_SCENE, directed=False)[1]
+    """A number for each picture, shared by those that a chain of like ones joins. They count up from the first."""
+    stacked, first = np.stack(thumbnails), np.arange(len(thumbnails))
+    for index, is_alike in enumerate(stacked @ stacked.T > SAME_SCENE):
+        joined = np.append(first[is_alike], first[index])
+        first[np.isin(first, joined)] = joined.min()
+    return np.unique(first, return_inverse=True)[1]
 
 
 def prepare(found: Sequence[Pair], recipe: Recipe, whole: bool = True) -> Data:

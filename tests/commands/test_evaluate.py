@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.ndimage import gaussian_filter
+from skimage.metrics import structural_similarity
 from torchmetrics.functional.image.lpips import _LPIPS
 
 import pixie_fast
@@ -165,3 +166,11 @@ def test_scores_and_precision_fp32_never_use_tf32(lol, weights, command, monkeyp
     command("evaluate", lol, "--weights", weights, "--no-lpips")
     pixie_fast.enhance(torch.rand(3, 8, 8), weights=weights, precision="fp32")
     assert set(seen) == {("ieee", "ieee")} and torch.backends.cudnn.allow_tf32 and torch.backends.cuda.matmul.allow_tf32
+
+
+def test_ssim_is_scikit_images():
+    target = (picture(0) / 255).astype(np.float32)
+    output = metrics.to_8_bits(np.random.default_rng(0).normal(0.8 * target, 0.05))
+    window = {"gaussian_weights": True, "sigma": 1.5, "use_sample_covariance": False}
+    wanted = structural_similarity(output, target, data_range=1, channel_axis=2, **window)
+    assert metrics.ssim(output, target) == pytest.approx(wanted, abs=1e-5)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy.sparse.csgraph import connected_components
 
 from pixie_fast.data import pairs
 from pixie_fast.training import samples, scenes
@@ -98,3 +99,11 @@ def test_a_tint_dims_two_channels_alike_on_both_sides(lol):
         gains = after.sum((0, 2, 3)) / before.sum((0, 2, 3))
         torch.testing.assert_close(after, before * gains[:, None, None])
         assert gains.max() == 1 and 0.3 <= gains.min() < 1
+
+
+def test_scenes_are_numbered_as_connected_components():
+    """A stored run's validation scenes depend on these numbers."""
+    angles = np.random.default_rng(0).uniform(0, 2 * np.pi, 14)
+    thumbnails = np.vstack([np.stack([np.cos(angles), np.sin(angles)], 1), np.zeros((2, 2))])
+    count, numbers = connected_components(thumbnails @ thumbnails.T > scenes.SAME_SCENE, directed=False)
+    assert 3 < count < 10 and np.array_equal(scenes.scenes(list(thumbnails)), numbers)
