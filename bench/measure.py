@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 import pixie_fast
+from pixie_fast.core.devices import has_bf16
 from pixie_fast.core.graphs import capture
 from pixie_fast.reference.model import pad
 from pixie_fast.tuning import timing
 from pixie_fast.tuning.parity import MODES, check
 
-from . import memory
+from . import memory, runtimes
 from .cases import CASES, Case
-from .plan import COMMANDS, COMPILED, OURS, Workload
+from .plan import COMMANDS, COMPILED, KEPT, OURS, RUNTIMES, Workload
 
 PARITY_SIZE = (2, 64, 128)  # the float64 reference does not fit at the timed sizes
 LAYOUTS = {"nchw": torch.contiguous_format, "channels-last": torch.channels_last}
@@ -97,6 +98,10 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
     torch.backends.cudnn.benchmark = True
     torch.set_num_threads(settings.threads or torch.get_num_threads())
     torch.compiler.reset()
+    if variant in RUNTIMES:
+        return time_runtime(workload, variant, settings)
+    if variant == KEPT:
+        runtimes.keep_memory()
     if workload.case == "step":  # `train` keeps its weights in fp32
         if settings.mode not in STEP_MODES:
             return {"status": f"train does not run in {settings.mode}"}
@@ -151,6 +156,17 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
     operands = sum(x.nbytes for x in (*inputs, *case.reference.parameters()))
     needed = operands + grad.nbytes + workload.backward * (operands + grad.nbytes + sum(x.nbytes for x in leaves))
     return {**measured, "gb_per_s": needed / measured["p50_ms"] / 1e6, "peak_mb": peak / 1e6}
+
+
+def time_runtime(workload: Workload, name: str, settings: Settings) -> dict[str, Any]:
+    bf16 = "bf16" in settings.mode
+    if settings.device.type != "cpu" or workload.backward or workload.case in COMMANDS:
+        return {"status": "it is timed only for a forward pass on a CPU"}
+    if settings.mode != "fp32" and not (bf16 and name == "openvino" and has_bf16(settings.device)):
+        return {"status": f"it does not run in {settings.mode} here"}
+    case = build(workload.case, workload.size, replace(settings, mode="fp32")).to(memory_format=LAYOUTS["nchw"])
+    run = runtimes.runner(name, case.reference, list(case.inputs.values()), bf16)
+    return {"status": "ok", "version": version(name), **times(run, settings)}
 
 
 def prepared(module: Any, variant: str, settings: Settings) -> Any:

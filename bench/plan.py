@@ -6,8 +6,10 @@ from .cases import CASES
 
 OURS = "pixie_fast"
 EAGER = ("eager", "eager-channels-last")
-COMPILED = ("compile", "compile-nchw", "max-autotune")
-VARIANTS = (OURS, *EAGER, *COMPILED)
+KEPT = "compile-keeping-memory"
+COMPILED = ("compile", "compile-nchw", "max-autotune", KEPT)
+RUNTIMES = ("openvino", "onnxruntime")
+VARIANTS = (OURS, *EAGER, *COMPILED, *RUNTIMES)
 # `model_with_encoder` between two arrays on the host, and in a training step. Each has one pass: is it backward?
 COMMANDS = {"enhance": False, "step": True}
 NAMES = (*CASES, *COMMANDS)
@@ -62,15 +64,17 @@ def schedule(work: list[Workload], variants: list[str], gpu: bool, quick: bool) 
 
     def rank(job: tuple[Workload, str]) -> tuple[int, bool, bool]:
         each, variant = job
-        if variant not in COMPILED:
+        if variant in (OURS, *EAGER):
             return -1, variant != OURS and not gpu, False
-        return COMPILED.index(variant), each.case in ("model", "step") and gpu, is_whole(each.case)
+        return VARIANTS.index(variant), each.case in ("model", "step") and gpu, is_whole(each.case)
 
     return sorted(jobs, key=rank)
 
 
 def wanted(workload: Workload, variant: str, gpu: bool, quick: bool) -> bool:
-    """Compiling backward passes and the whole model takes minutes, and max-autotune is for GPUs."""
+    """Compiling backward passes and the whole model takes minutes. Some baselines are for a GPU or a CPU alone."""
+    if variant == KEPT or variant in RUNTIMES:
+        return not gpu and not quick and (variant == KEPT or (workload.case == "model" and not workload.backward))
     if quick:
         return variant not in COMPILED or (variant == "compile" and not (workload.backward or is_whole(workload.case)))
     return gpu or variant != "max-autotune"

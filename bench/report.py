@@ -13,10 +13,12 @@ from rich.text import Text
 
 from pixie_fast.data.files import staged
 
-from .plan import COMPILED, EAGER, OURS, VARIANTS
+from .plan import COMPILED, EAGER, OURS, RUNTIMES, VARIANTS
 
 Row = dict[str, Any]
-COLOURS = dict(zip(VARIANTS, ("#d95f02", "#bdbdbd", "#737373", "#6baed6", "#c6dbef", "#2171b5"), strict=True))
+SHADES = "#d95f02", "#bdbdbd", "#737373", "#6baed6", "#c6dbef", "#2171b5", "#08306b", "#31a354", "#a1d99b"
+COLOURS = dict(zip(VARIANTS, SHADES, strict=True))
+RATIOS = {"over_eager": EAGER, "over_compile": COMPILED, "over_runtimes": RUNTIMES}
 
 
 def by_workload(rows: list[Row]) -> dict[str, list[Row]]:
@@ -32,7 +34,7 @@ def add_ratios(results: dict[str, Any]) -> None:
         finished = {row["variant"]: row for row in group if row["status"] == "ok"}
         for row in filter(lambda row: "gb_per_s" in row, finished.values()):
             row["share_of_copy"] = row["gb_per_s"] / results["machine"]["copy_gb_per_s"]
-        for ratio, baselines in (("over_eager", EAGER), ("over_compile", COMPILED)):
+        for ratio, baselines in RATIOS.items():
             times = [finished[name]["p50_ms"] for name in baselines if name in finished]
             if times and OURS in finished:
                 finished[OURS][ratio] = min(times) / finished[OURS]["p50_ms"]
@@ -86,6 +88,7 @@ def show(results: dict[str, Any], console: Console) -> None:
         "peak MB": "{peak_mb:.0f}",
         "over eager": "{over_eager:.2f}x",
         "over compile": "{over_compile:.2f}x",
+        "over runtimes": "{over_runtimes:.2f}x",
         "": "{note}",
     }
     if timings:

@@ -1,4 +1,4 @@
-"""Times each op, each block and the model beside eager PyTorch and torch.compile. docs/benchmarks.md has the method."""
+"""Times each op, each block and the model beside the baselines. docs/benchmarks.md has the method."""
 
 import os
 import re
@@ -107,8 +107,8 @@ def main(
             log.print(f"tuning: {found['status']}")
             results["tuning"] = found.get("rows", [])
         for index, (workload, name) in enumerate(jobs):
-            if not gpu and name != plan.OURS and index and jobs[index - 1][1] == plan.OURS:
-                worker.close()  # the baselines get a heap that the portable path has not shaped
+            if not gpu and index and (last := jobs[index - 1][1]) != name and last in (plan.OURS, plan.KEPT):
+                worker.close()  # both change the heap for good
             row = {"workload": str(workload), "variant": name, **worker.run(measure, workload, name, settings)}
             log.print(f"{index + 1}/{len(jobs)} {workload}, {name}: {row['status']}")
             results["timings"].append(row)

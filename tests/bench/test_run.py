@@ -1,5 +1,6 @@
 """The benchmark's own logic. No test here asserts a speed."""
 
+import importlib.util
 import json
 import os
 import time
@@ -10,7 +11,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from bench import measure, memory, plan, report
+from bench import measure, memory, plan, report, runtimes
 from bench.worker import Worker
 from pixie_fast import ops
 
@@ -100,12 +101,14 @@ def test_a_crash_an_error_and_a_deadline_are_rows():
 
 def test_speed_ups_are_over_the_fastest_baseline_that_finished():
     times = {"pixie_fast": 2, "eager": 20, "eager-channels-last": 12, "compile": 8, "compile-nchw": 6}
+    times |= {"openvino": 3, "onnxruntime": 5}
     rows = [
         {"workload": "w", "variant": name, "status": "ok", "p50_ms": ms, "gb_per_s": 50} for name, ms in times.items()
     ]
     rows.append({"workload": "w", "variant": "max-autotune", "status": "out of memory"})
     report.add_ratios({"timings": rows, "machine": {"copy_gb_per_s": 200}})
     assert (rows[0]["over_eager"], rows[0]["over_compile"], rows[0]["share_of_copy"]) == (6, 3, 0.25)
+    assert rows[0]["over_runtimes"] == 1.5
 
 
 def test_peak_memory():
@@ -120,7 +123,22 @@ def test_peak_memory():
 def test_a_gpu_run_takes_our_rows_before_any_compile():
     jobs = plan.schedule(plan.workloads([], [False, True], [], gpu=True, quick=False), [], gpu=True, quick=False)
     compiled = [variant in plan.COMPILED for _, variant in jobs]
-    assert compiled == sorted(compiled) and {variant for _, variant in jobs} == set(plan.VARIANTS)
+    assert compiled == sorted(compiled)
+    assert {variant for _, variant in jobs} == set(plan.VARIANTS) - {plan.KEPT, *plan.RUNTIMES}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", plan.RUNTIMES)
+def test_a_runtime_is_timed_only_if_its_output_is_right(name, monkeypatch):
+    pytest.importorskip("onnxscript")
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"needs {name}")
+    work, settings = plan.Workload("layer_norm_gdfn", (1, 16, 16), False), replace(SETTINGS, device=torch.device("cpu"))
+    assert measure.measure(work, name, settings)["p50_ms"] > 0
+    assert "only for a forward pass" in measure.measure(replace(work, backward=True), name, settings)["status"]
+    monkeypatch.setattr(runtimes, f"in_{name}", lambda model, inputs, bf16: inputs[0].numpy)
+    with pytest.raises(ValueError, match="its output is off by"):
+        measure.measure(work, name, settings)
 
 
 @pytest.mark.parametrize(
