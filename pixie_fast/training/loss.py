@@ -9,7 +9,8 @@ from ..evaluation.perceptual import LPIPS
 from .recipe import EDGE_STEP, Recipe
 
 MOST_GAIN = 2
-RIM, EVEN = 4, 2 / 255  # pixels, and how much an even surface may change over them
+WINDOW, RIM = 17, 24  # pixels: a patch, and as far as zero padding shows
+EVEN = 0.1 / 255  # the most that an even surface bends between neighbours
 
 
 def gain(output: Tensor, target: Tensor) -> Tensor:
@@ -24,20 +25,24 @@ def edges(error: Tensor, scales: int) -> Tensor:
     return torch.stack([x.diff(dim=axis).abs().mean() for x in pyramid for axis in (2, 3)]).sum()
 
 
+def local_mean(x: Tensor) -> Tensor:
+    for window, padding in (((WINDOW, 1), (WINDOW // 2, 0)), ((1, WINDOW), (0, WINDOW // 2))):
+        x = F.avg_pool2d(x, window, 1, padding, count_include_pad=False)
+    return x
+
+
 def frame(output: Tensor, target: Tensor) -> Tensor:
-    """How far the outermost pixels of an even surface depart from those further in. Corners count as much as sides."""
-
-    def further_in(x: Tensor) -> Tensor:
-        for axis in (2, 3):  # replication's backward is not deterministic on a GPU
-            x_in = x.narrow(axis, RIM, x.shape[axis] - 2 * RIM)
-            x = torch.cat([*[x_in.narrow(axis, 0, 1)] * RIM, x_in, *[x_in.narrow(axis, -1, 1)] * RIM], axis)
-        return x
-
+    """The error's departure from its local mean, where the target is even. The border counts more, and corners most."""
+    bend = F.pad(target.diff(2, 2).abs(), (0, 0, 1, 1)) + F.pad(target.diff(2, 3).abs(), (1, 1))
     error = output - target
-    is_even = (target - further_in(target)).abs().amax(1, keepdim=True) < EVEN
-    wrong = (error - further_in(error)).abs() * is_even
-    rows, columns = (torch.cat([wrong.narrow(axis, 0, RIM), wrong.narrow(axis, -RIM, RIM)], axis) for axis in (2, 3))
-    return (rows.mean() + columns.mean()) / 2 + torch.cat([rows[..., :2], rows[..., -2:]], 3).mean()
+    wrong = (error - local_mean(error)).abs() * (local_mean(bend.amax(1, keepdim=True)) < EVEN)
+
+    def ends(x: Tensor, axis: int, width: int) -> Tensor:
+        width = min(width, x.shape[axis] // 2)
+        return torch.cat([x.narrow(axis, 0, width), x.narrow(axis, -width, width)], axis)
+
+    sides = [ends(wrong, axis, width).mean() for axis in (2, 3) for width in (2, RIM)]
+    return wrong.mean() + (torch.stack(sides).sum() + ends(ends(wrong, 2, 2), 3, 2).mean()) / 4
 
 
 class Loss(nn.Module):

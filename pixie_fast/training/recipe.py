@@ -13,8 +13,8 @@ SHARES = (
 )  # fmt: skip
 
 BUNDLED: dict[str, Any] = {
-    "steps": 1400, "batch": 4, "crop": 192, "lr": 4e-4, "warmup": 20, "muon": True, "patch_lr": 0.05, "clip": 1.0,
-    "ema": 0.995, "lpips": 0.0, "ssim": 0.5, "edges": 0.5, "edge_scales": 3, "frame": 0.3, "gt_mean": 0.1,
+    "steps": 1050, "batch": 4, "crop": 192, "lr": 4e-4, "warmup": 20, "muon": True, "patch_lr": 0.05, "clip": 1.0,
+    "ema": 0.995, "lpips": 0.0, "ssim": 0.5, "edges": 0.5, "edge_scales": 3, "frame": 2.0, "gt_mean": 0.1,
     "whole_scenes": 0.3, "smooth_scenes": 0.1, "skies": 0.03, "tints": 0.05, "whole_prompts": 1.0,
     "shuffle_prompts": 0.5, "camera": 0.32, "night": 0.15, "lit": 0.08,
 }  # fmt: skip

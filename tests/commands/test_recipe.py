@@ -41,8 +41,9 @@ def test_frame_sees_the_border_of_an_even_surface_and_weighs_a_corner_more():
         output[..., row, column] += 0.1
         return loss(output, target)["frame"]
 
-    assert with_a_wrong_pixel(30, 30) == 0 < 10 * with_a_wrong_pixel(0, 30) < with_a_wrong_pixel(63, 63)
-    assert with_a_wrong_pixel(0, 30, even * torch.linspace(0, 1, 64)[:, None]) == 0
+    assert loss(even + 0.2, even)["frame"] < 1e-6 < with_a_wrong_pixel(30, 30)
+    assert 2 * with_a_wrong_pixel(30, 30) < with_a_wrong_pixel(0, 30) < with_a_wrong_pixel(63, 63) / 5
+    assert with_a_wrong_pixel(0, 30, even + 0.01 * torch.rand_like(even)) == 0
 
 
 @pytest.mark.parametrize("muon", [False, True])
