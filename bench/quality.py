@@ -39,7 +39,9 @@ def scored(name: str, found: Sequence[pairs.Pair], result: Callable[[Image.Image
     score, rows = FullReference(CPU, lpips=False), []
     for pair in found:
         low, target = (Image.fromarray(np.rint(255 * x).astype(np.uint8)) for x in pair.read())
-        rows.append(score(*(np.asarray(x, np.float32) / 255 for x in (result(low, target), target))))
+        rows.append(
+            score(*(np.divide(x, 255, dtype=np.float32) for x in map(np.asarray, (result(low, target), target))))
+        )
     means = average(rows)
     print(f"{name:28} PSNR {means['psnr']:.2f}, GT-mean {means['gt_mean_psnr']:.2f}, SSIM {means['ssim']:.3f}")
 

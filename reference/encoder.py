@@ -129,13 +129,14 @@ class Encoder(nn.Module):
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """One token for each patch; past `max_tokens`, the largest grid of the same shape that fits."""
         rows, columns = height // PATCH, width // PATCH
-        if (most := self.max_tokens) is None or (not is_symbolic(rows, columns) and rows * columns <= most):
+        if (most := self.max_tokens) is None or (not is_symbolic(rows + columns) and rows * columns <= most):
             return rows, columns
 
         def fitted(side: int, other: int, limit: int) -> int:
             root = whole_root(most * side // other)  # of an integer, so every runtime rounds alike
             return opaque(torch.sym_min(torch.sym_min(side, limit), torch.sym_max(root, 1)))
 
+        rows, columns = torch.sym_int(rows), torch.sym_int(columns)  # torch.jit.trace makes tensors of them
         fewer = fitted(rows, columns, most)
         return fewer, fitted(columns, rows, most // fewer)
 
@@ -147,14 +148,14 @@ class Encoder(nn.Module):
             return image.new_zeros(0, self.dim, rows, columns)
         patch_height, patch_width = self.vit.patch_embed.patch_size
         size = (rows * patch_height, columns * patch_width)
-        if is_symbolic(*size) or size != image.shape[2:]:
+        if is_symbolic(sum(size)) or size != image.shape[2:]:
             precise = image.to(torch.promote_types(image.dtype, torch.float32))  # a CPU cannot antialias in 16 bits
             image = F.interpolate(precise, size, mode="bilinear", align_corners=False, antialias=True).to(image.dtype)
         return self.tokens((image - self.mean) / self.std)
 
     def tokens(self, pixels: Tensor) -> Tensor:
         vit = self.vit
-        if is_symbolic(*pixels.shape[2:]) and "dinov3" in vit.pretrained_cfg.get("architecture", ""):
+        if is_symbolic(sum(pixels.shape[2:])) and "dinov3" in vit.pretrained_cfg.get("architecture", ""):
             vit = copy.copy(vit)
             vars(vit)["rope"] = SimpleNamespace(get_embed=partial(rotary_table, self.vit.rope.periods))
         layers = vit.forward_intermediates(pixels, indices=list(LAYERS), norm=True, intermediates_only=True)

@@ -240,9 +240,10 @@ def shuffle(x: Tensor, factor: int) -> Tensor:
 def pad(image: Tensor) -> Tensor:
     """Pads bottom and right to a multiple of 64: by reflection, or by replication where a side is too short."""
     height, width = image.shape[2:]
-    if is_symbolic(height, width):
+    if is_symbolic(height + width):
         return image.index_select(2, sources(height, image)).index_select(3, sources(width, image))
-    bottom, right = ((side + MULTIPLE - 1) // MULTIPLE * MULTIPLE - side for side in (height, width))
+    bottom = (height + MULTIPLE - 1) // MULTIPLE * MULTIPLE - height
+    right = (width + MULTIPLE - 1) // MULTIPLE * MULTIPLE - width
     if right:
         image = F.pad(image, (0, right, 0, 0), mode="reflect" if right < width else "replicate")
     if bottom:
@@ -260,7 +261,7 @@ def sources(side: int, like: Tensor) -> Tensor:
 def cropped(x: Tensor, like: Tensor) -> Tensor:
     """Undoes `pad`."""
     height, width = like.shape[2:]
-    if is_symbolic(height, width):
+    if is_symbolic(height + width):
         rows, columns = (torch.arange(side, device=x.device) for side in (height, width))
         return x.index_select(2, rows).index_select(3, columns)
     return x[:, :, :height, :width]

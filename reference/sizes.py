@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 
-def is_symbolic(*sizes: int) -> bool:
-    return any(isinstance(size, torch.SymInt) for size in sizes)
+def is_symbolic(size: int) -> bool:
+    """A sum of sizes is, if any of them is."""
+    return isinstance(size, torch.SymInt)
 
 
 def opaque(size: Any) -> Any:

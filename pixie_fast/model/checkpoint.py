@@ -82,7 +82,8 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    arguments = {"encoder_revision": None} | read_json(path, FORMAT_VERSION)  # which format 1 lacks
+    arguments = read_json(path, FORMAT_VERSION)
+    arguments.setdefault("encoder_revision", None)  # which format 1 lacks
     if wrong := arguments.keys() ^ {field.name for field in fields(Config)}:
         raise ValueError(f"{path} has unknown or missing options: {', '.join(sorted(wrong))}")
     try:

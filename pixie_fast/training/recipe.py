@@ -6,20 +6,20 @@ from typing import Any
 
 EDGE_STEP = 4  # from one scale of edges to the next
 SMALLEST_CROP = 16
-RETAKES = ("camera", "night", "lit")
+RETAKES = ("camera", "night", "lit", "even")
 SHARES = (
     "gt_mean", "vary_exposure", "whole_scenes", "smooth_scenes", "whole_prompts", "shuffle_prompts", "skies", "tints",
     *RETAKES,
 )  # fmt: skip
 
 BUNDLED: dict[str, Any] = {
-    "steps": 1050, "batch": 4, "crop": 192, "lr": 4e-4, "warmup": 20, "muon": True, "patch_lr": 0.05, "clip": 1.0,
-    "ema": 0.995, "lpips": 0.0, "ssim": 0.5, "edges": 0.5, "edge_scales": 3, "frame": 2.0, "gt_mean": 0.1,
+    "steps": 1000, "batch": 4, "crop": 192, "lr": 4e-4, "warmup": 20, "muon": True, "patch_lr": 0.05, "clip": 1.0,
+    "ema": 0.995, "lpips": 0.0, "ssim": 0.5, "edges": 0.5, "edge_scales": 3, "frame": 5.0, "gt_mean": 0.1,
     "whole_scenes": 0.3, "smooth_scenes": 0.1, "skies": 0.03, "tints": 0.05, "whole_prompts": 1.0,
-    "shuffle_prompts": 0.5, "camera": 0.32, "night": 0.15, "lit": 0.08,
+    "shuffle_prompts": 0.5, "camera": 0.32, "night": 0.11, "lit": 0.08, "even": 0.15,
 }  # fmt: skip
 FINE_TUNE = BUNDLED | {
-    "steps": 200, "lr": 1.5e-4, "ema": 0.95, "gt_mean": 0.0, "camera": 0.1, "night": 0.05, "lit": 0.05,
+    "steps": 200, "lr": 1.5e-4, "ema": 0.95, "gt_mean": 0.0, "camera": 0.1, "night": 0.05, "lit": 0.05, "even": 0.05,
     "holdout": 0.15, "keep_best": True,
 }  # fmt: skip
 NAMED: dict[str, dict[str, Any]] = {"paper": {}, "bundled": BUNDLED, "fine-tune": FINE_TUNE}  # departures from `Recipe`
@@ -58,6 +58,7 @@ class Recipe:
     camera: float = 0.0
     night: float = 0.0
     lit: float = 0.0
+    even: float = 0.0
     retakes: int = 1
     holdout: float = 0.03
     keep_best: bool = False
@@ -91,7 +92,8 @@ def combined(defaults: dict[str, Any], given: dict[str, Any]) -> Recipe:
     """A named recipe with the user's changes. It takes fewer scales of edges if the crop has no room for its own."""
     both = defaults | given
     scales = min(both.get("edge_scales", 1), most_edge_scales(both.get("crop", Recipe.crop)))
-    return Recipe(**both | {"edge_scales": scales} | given)
+    both |= {"edge_scales": scales} | given
+    return Recipe(**both)
 
 
 def flag(name: str) -> str:

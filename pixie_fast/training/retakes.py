@@ -51,15 +51,8 @@ def lamps(side: int, rng: Rng) -> Tensor:
     return light
 
 
-def even_sky(side: int, is_black: bool, rng: Rng) -> tuple[Tensor, Tensor]:
-    """It has no noise, with which it would look like a wall in a dark room."""
-    level = 0 if is_black else rng.uniform(0, 0.35) ** 2
-    sky = level * colour(0.6, rng) * (1 + rng.uniform(0.1, 0.7) * clouds(3, (side, side), rng)).clamp(0, 2.5)
-    return camera.from_image(camera.as_image(sky)) if rng.random() < 0.5 else sky, 3 * sky
-
-
 def at_night(low: Tensor, target: Tensor, side: int, rng: Rng) -> tuple[Tensor, Tensor]:
-    """The target in pools of coloured light, under a dark or a bright sky; or nothing but an even one."""
+    """The target in pools of coloured light, under a dark or a bright sky."""
     scene, shape = graded(target, rng), target.shape[1:]
     pools, ambient = painting.lit_regions(scene, rng.uniform(-2, -0.3), rng), 10 ** rng.uniform(-1.3, -0.5)
     lamp = colour(0.35, rng).sort(0, descending=True).values if rng.random() < 0.6 else colour(0.35, rng)  # mostly warm
@@ -67,17 +60,12 @@ def at_night(low: Tensor, target: Tensor, side: int, rng: Rng) -> tuple[Tensor, 
     scene = (scene * tint / camera.grey(tint)).clamp(0, 1)
     light = ambient + pools * (1 - ambient)
     dark = rng.uniform(0, 0.6) ** 2 * colour(0.3, rng) * (1 + rng.uniform(0, 0.4) * clouds(4, shape, rng)).clamp_min(0)
-    sky, is_black = rng.choice(["dark", "alone", "bright", "none"], p=[0.4, 0.25, 0.13, 0.22]), rng.random() < 0.3
-    if sky == "alone":
-        return even_sky(side, is_black, rng)
+    sky, is_black = rng.choice(["dark", "bright", "none"], p=[0.53, 0.17, 0.3]), rng.random() < 0.3
     if sky == "dark":
         above = painting.above_horizon(shape, rng)
         scene, light = torch.where(above, 0 if is_black else dark, scene), torch.where(above, ambient, light)
     pair = torch.stack([scene * light, scene * light**NIGHT])
-    if sky == "bright":
-        pair = painting.with_sky(pair, rng)
-    else:
-        pair = (pair + lamps(shape[0], rng)).clamp(0, 1)
+    pair = painting.with_sky(pair, rng) if sky == "bright" else (pair + lamps(shape[0], rng)).clamp(0, 1)
     taken = torch.where(pair[0] > 0, camera.noisy(pair[0], rng), 0) if is_black else camera.noisy(pair[0], rng)
     return camera.developed(taken, side, True, rng), camera.resized(pair[1], side)
 
@@ -91,7 +79,14 @@ def in_good_light(low: Tensor, target: Tensor, side: int, rng: Rng) -> tuple[Ten
     return (same := camera.developed(camera.noisy(scene[0], rng), side, True, rng)), same
 
 
-KINDS = dict(zip(RETAKES, (by_phone, at_night, in_good_light), strict=True))
+def even_sky(low: Tensor, target: Tensor, side: int, rng: Rng) -> tuple[Tensor, Tensor]:
+    """Nothing but a dark gradient, or black. It has no noise, with which it would look like a wall in a dark room."""
+    level = 0 if rng.random() < 0.2 else rng.uniform(0, 0.15)
+    sky = level * colour(0.6, rng) * (1 + rng.uniform(0.1, 0.7) * clouds(3, (side, side), rng)).clamp(0, 2.2)
+    return camera.from_image(camera.as_image(sky)) if rng.random() < 0.5 else sky, 3 * sky
+
+
+KINDS = dict(zip(RETAKES, (by_phone, at_night, in_good_light, even_sky), strict=True))
 
 
 def retake(kind: str, pictures: Sequence[np.ndarray], most: int, rng: Rng) -> list[np.ndarray]:

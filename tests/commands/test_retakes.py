@@ -43,16 +43,21 @@ def test_a_lit_input_is_its_own_target():
 def test_a_night_is_lifted_but_keeps_its_blacks_and_lamps():
     nights = retaken("night", 80, (64, 64))
     assert np.median([target.mean() / max(low.mean(), 1e-6) for low, target in nights]) > 1.5
-    assert any(not low.any() and not target.any() for low, target in nights)
     assert sum(target.min() == 0 and target.max() == 1 for _, target in nights) > 4
+
+
+def test_an_even_sky_is_tripled_and_some_are_black():
+    skies = retaken("even")
+    assert all(np.abs(3 * low - target).max() <= 1.51 / 255 for low, target in skies)
+    assert 3 < sum(not low.any() for low, _ in skies) < 20
 
 
 def test_each_kind_has_its_share_and_a_version_is_always_the_same_picture(lol):
     data = samples.Samples(pairs.find(lol, "train"), Recipe(crop=16, camera=0.5, lit=0.25, retakes=2))
     sources = np.array([data.source(number) for number in range(600)])
-    shares = np.bincount(sources % data.versions, minlength=7) / 600
-    np.testing.assert_allclose(shares, [0.25, 0.25, 0, 0.125, 0.25, 0, 0.125], atol=0.05)
+    shares = np.bincount(sources % data.versions, minlength=9) / 600
+    np.testing.assert_allclose(shares, [0.25, 0.25, 0, 0.125, 0, 0.25, 0, 0.125, 0], atol=0.05)
     assert (sources // data.versions == [data.index(number) for number in range(600)]).all()
-    assert np.array_equal(data.pictures(1), data.pictures(1)) and not np.array_equal(data.pictures(1), data.pictures(4))
-    with pytest.raises(ValueError, match="--camera, --night, --lit must add up to at most 1"):
+    assert np.array_equal(data.pictures(1), data.pictures(1)) and not np.array_equal(data.pictures(1), data.pictures(5))
+    with pytest.raises(ValueError, match="--camera, --night, --lit, --even must add up to at most 1"):
         Recipe(camera=0.6, night=0.5)

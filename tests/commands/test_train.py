@@ -29,7 +29,7 @@ EVERY_OPTION = ["--ema=0.9", "--warmup=2", "--clip=0.5", "--ssim=0.2", "--vary-e
 EVERY_OPTION += ["--edges=0.5", "--gt-mean=0.5", "--muon", "--patch-lr=0.1", "--edge-scales=2", "--shuffle-prompts=0.5"]
 EVERY_OPTION += ["--smooth-scenes=0.5"]
 ADDED_IN_3 = ["--skies=0.5", "--tints=0.25"]
-ADDED_IN_5 = ["--frame=0.5", "--camera=0.25", "--night=0.5", "--lit=0.125", "--retakes=2"]
+ADDED_IN_5 = ["--frame=0.5", "--camera=0.25", "--night=0.5", "--lit=0.125", "--even=0.1", "--retakes=2"]
 
 
 def state(run):
@@ -326,7 +326,7 @@ def test_a_run_in_formats_2_to_4_resumes_whole(lol, tmp_path, command, weights, 
     common = ["train", lol, *SHALLOW, *EVERY_OPTION, *options, "--init", weights, "--steps=2", "-o"]
     command(*common, unbroken := tmp_path / "unbroken", "--recipe=paper")
     command(*common, run := tmp_path / "run", "--until=1", "--recipe=paper")
-    lacking = [*lacking, "frame", "camera", "night", "lit", "retakes", "keep_best", "recipe", "defaults"]
+    lacking = [*lacking, "frame", "camera", "night", "lit", "even", "retakes", "keep_best", "recipe", "defaults"]
     settings = json.loads((run / "run.json").read_text()) | {"format_version": version}
     (run / "run.json").write_text(json.dumps({name: x for name, x in settings.items() if name not in lacking}))
     assert "from step 1" in command(*common, run)
@@ -355,7 +355,7 @@ def test_formats_2_to_5_keep_their_names(lol, tmp_path, command):
     command("train", lol, *options, "--steps=1", "-o", run := tmp_path / "run")
     added = {"format_version": 5, "edges": 0.5, "gt_mean": 0.5, "muon": True, "patch_lr": 0.1, "whole_prompts": 0.75}
     added |= {"edge_scales": 2, "shuffle_prompts": 0.5, "smooth_scenes": 0.5, "skies": 0.5, "tints": 0.25}
-    added |= {"frame": 0.5, "camera": 0.25, "night": 0.5, "lit": 0.125, "retakes": 2, "keep_best": True}
+    added |= {"frame": 0.5, "camera": 0.25, "night": 0.5, "lit": 0.125, "even": 0.1, "retakes": 2, "keep_best": True}
     added |= {"recipe": "paper", "defaults": {}}
     assert json.loads((run / "run.json").read_text()).items() >= added.items()
     stored = state(run)

@@ -25,6 +25,7 @@ def enhance():
 def test_they_are_the_full_model_in_16_bits():
     stored = load_file(checkpoint.BUNDLED / checkpoint.WEIGHTS)
     assert {x.dtype for x in stored.values()} == {torch.float16}
+    assert pixie_fast.PixIE.from_pretrained(encoder=None).native_pixels == 600 * 400
     assert sum(x.numel() for x in pixie_fast.PixIE.from_pretrained(encoder=None).parameters()) == 11_832_681
 
 
@@ -51,3 +52,13 @@ def test_a_bright_sky_over_a_dark_scene_is_not_blown_out(enhance):
     lit = enhance(scene)
     assert np.abs(lit[:100] - scene[:100].astype(int)).max() < 20  # the blue channel would clip at 20
     assert lit[140:].mean() > 2 * scene[140:].mean()
+
+
+def test_black_stays_black(enhance):
+    assert enhance(np.zeros((128, 192, 3), np.uint8)).max() <= 8
+
+
+@pytest.mark.slow
+def test_a_lit_photo_stays_as_it_is(enhance):
+    error = (enhance(photo := data.chelsea()) - photo.astype(float)) / 255
+    assert -10 * np.log10(np.mean(error**2)) > 30
