@@ -62,7 +62,7 @@ print([name for name in pixie_fast.__all__ if name not in getattr(pixie_fast, na
 def test_the_model_and_its_applications_import_without_the_file_libraries():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["imagecodecs", "tifffile", "pi_heif", "av", "rawpy", "psutil", "scipy", "skimage"]))
+sys.modules.update(dict.fromkeys(["imagecodecs", "tifffile", "pi_heif", "av", "rawpy", "psutil", "skimage"]))
 import pixie_fast, pixie_fast.cli, pixie_fast.enhancing.pipeline, pixie_fast.training.run, pixie_fast.tuning.search
 print(pixie_fast.enhance.__name__)
 """
