@@ -237,13 +237,17 @@ def shuffle(x: Tensor, factor: int) -> Tensor:
     return F.pixel_shuffle(x, factor) if factor > 0 else F.pixel_unshuffle(x, -factor)
 
 
+def padded_size(height: int, width: int) -> tuple[int, int]:
+    return (height + MULTIPLE - 1) // MULTIPLE * MULTIPLE, (width + MULTIPLE - 1) // MULTIPLE * MULTIPLE
+
+
 def pad(image: Tensor) -> Tensor:
     """Pads bottom and right to a multiple of 64: by reflection, or by replication where a side is too short."""
     height, width = image.shape[2:]
-    if is_symbolic(height + width):
-        return image.index_select(2, sources(height, image)).index_select(3, sources(width, image))
-    bottom = (height + MULTIPLE - 1) // MULTIPLE * MULTIPLE - height
-    right = (width + MULTIPLE - 1) // MULTIPLE * MULTIPLE - width
+    rows, columns = padded_size(height, width)
+    if isinstance(rows + columns, torch.SymInt):
+        return image.index_select(2, sources(height, rows, image)).index_select(3, sources(width, columns, image))
+    bottom, right = rows - height, columns - width
     if right:
         image = F.pad(image, (0, right, 0, 0), mode="reflect" if right < width else "replicate")
     if bottom:
@@ -251,9 +255,9 @@ def pad(image: Tensor) -> Tensor:
     return image
 
 
-def sources(side: int, like: Tensor) -> Tensor:
+def sources(side: int, padded: int, like: Tensor) -> Tensor:
     """The place that each of a padded side's is copied from."""
-    place = torch.arange(MULTIPLE * opaque((side + MULTIPLE - 1) // MULTIPLE), device=like.device)
+    place = torch.arange(MULTIPLE * opaque(padded // MULTIPLE), device=like.device)
     outside = torch.where(place[-1] + 1 < 2 * side, 2 * (side - 1) - place, side - 1)
     return torch.where(place < side, place, outside)
 

@@ -15,7 +15,7 @@ from ..model import PixIE, native
 from ..model.stream import LARGE
 from ..model.trial import checked_backend
 from ..ops.routing import Route, route
-from ..reference.model import MULTIPLE
+from ..reference.model import padded_size
 from . import failures, memory, replay
 from .options import check_strength
 
@@ -71,7 +71,7 @@ class Engine:
         casting = torch.autocast(self.device.type, narrow, enabled=narrow is not None, cache_enabled=False)
         with casting, without_tf32 if self.precision == "fp32" else nullcontext(), checked_backend(self.model):
             if pixels.is_cuda:
-                small = 0 < len(pixels) * padded_pixels(*pixels.shape[2:]) <= LARGE
+                small = 0 < padded_pixels(pixels) <= LARGE
                 tf32 = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
                 settings = dtype, tf32, self.strength, getattr(self.model, "native_pixels", None)
                 key = settings if small and route("PixIE", next(self.model.parameters())) is Route.KERNELS else None
@@ -106,8 +106,7 @@ class Engine:
 
     def bytes_needed(self, images: Tensor, dtype: torch.dtype) -> int:
         """From the measured peaks: about three maps of the model's width, and a few of the image."""
-        padded = len(images) * padded_pixels(*images.shape[2:])
-        return FIXED_BYTES + padded * max(3 * self.model.config.width * dtype.itemsize + 24, LEAST_BYTES)
+        return FIXED_BYTES + padded_pixels(images) * max(3 * self.model.config.width * dtype.itemsize + 24, LEAST_BYTES)
 
     def shortage(self, images: Tensor, dtype: torch.dtype) -> MemoryError:
         batch, _, height, width = images.shape
@@ -130,8 +129,8 @@ def filled(low: Tensor, visible: Tensor) -> Tensor:
     return around
 
 
-def padded_pixels(*sides: int) -> int:
-    return math.prod(-(-side // MULTIPLE) * MULTIPLE for side in sides)
+def padded_pixels(images: Tensor) -> int:
+    return len(images) * math.prod(padded_size(*images.shape[2:]))
 
 
 def check_values(images: Tensor) -> None:

@@ -9,7 +9,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference.model import pad
+from ..reference.model import pad, padded_size
 from .pixie import PixIE
 
 FAR = 3  # times the native side
@@ -39,7 +39,8 @@ def shrunk(x: Tensor, size: tuple[int, ...]) -> Tensor:
 def spread(tokens: Tensor, small: Tensor, large: Tensor) -> Tensor:
     """The tokens of the padded `small` that cover as much of the scene as the padded `large` does."""
     shares = [
-        [side / padded for side, padded in zip(x.shape[2:], pad(x[:0]).shape[2:], strict=True)] for x in (small, large)
+        [side / padded for side, padded in zip(x.shape[2:], padded_size(*x.shape[2:]), strict=True)]
+        for x in (small, large)
     ]
     rows, columns = (max(1, round(cells * a / b)) for cells, a, b in zip(tokens.shape[2:], *shares, strict=True))
     return tokens[:, :, :rows, :columns]

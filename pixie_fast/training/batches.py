@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, default_collate
 
 from ..reference import Encoder
 from ..reference.functional import PATCH
-from ..reference.model import pad
+from ..reference.model import pad, padded_size
 from .samples import SHUFFLE, WHOLE_PROMPT, Samples
 
 Tensors = dict[str, Tensor]
@@ -34,11 +34,6 @@ class Batch(NamedTuple):
 
     tensors: Tensors
     wholes: Sequence[Whole | None] = ()
-
-
-def padded_size(height: int, width: int) -> tuple[int, int]:
-    padded = pad(torch.empty(0, 1, height, width, device="meta"))
-    return padded.shape[2], padded.shape[3]
 
 
 class Batches(Dataset[Batch]):
