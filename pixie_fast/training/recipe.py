@@ -13,13 +13,13 @@ SHARES = (
 )  # fmt: skip
 
 BUNDLED: dict[str, Any] = {
-    "steps": 1000, "batch": 4, "crop": 192, "lr": 3e-4, "warmup": 20, "muon": True, "patch_lr": 0.15, "clip": 1.0,
-    "ema": 0.99, "lpips": 0.0, "ssim": 0.8, "edges": 0.5, "edge_scales": 3, "frame": 10.0, "gt_mean": 0.2,
-    "whole_scenes": 0.15, "smooth_scenes": 0.03, "skies": 0.02, "tints": 0.03, "whole_prompts": 1.0,
-    "shuffle_prompts": 0.5, "camera": 0.36, "night": 0.08, "lit": 0.04, "even": 0.12,
+    "steps": 1000, "batch": 4, "crop": 192, "lr": 4e-4, "warmup": 20, "muon": True, "patch_lr": 0.05, "clip": 1.0,
+    "ema": 0.995, "lpips": 0.0, "ssim": 0.5, "edges": 0.5, "edge_scales": 3, "frame": 5.0, "gt_mean": 0.1,
+    "whole_scenes": 0.3, "smooth_scenes": 0.1, "skies": 0.03, "tints": 0.05, "whole_prompts": 1.0,
+    "shuffle_prompts": 0.5, "camera": 0.32, "night": 0.11, "lit": 0.08, "even": 0.15,
 }  # fmt: skip
 FINE_TUNE = BUNDLED | {
-    "steps": 200, "lr": 1.5e-4, "ema": 0.95, "gt_mean": 0.0, "camera": 0.1, "night": 0.05, "even": 0.05,
+    "steps": 200, "lr": 1.5e-4, "ema": 0.95, "gt_mean": 0.0, "camera": 0.1, "night": 0.05, "lit": 0.05, "even": 0.05,
     "holdout": 0.15, "keep_best": True,
 }  # fmt: skip
 NAMED: dict[str, dict[str, Any]] = {"paper": {}, "bundled": BUNDLED, "fine-tune": FINE_TUNE}  # departures from `Recipe`

@@ -30,8 +30,8 @@ def graded(scene: Tensor, rng: Rng) -> Tensor:
 
 
 def by_phone(low: Tensor, target: Tensor, side: int, rng: Rng) -> tuple[Tensor, Tensor]:
-    """The input as a JPEG. Four in ten are processed too: with less noise, as from a burst, and with clipped blacks."""
-    if processed := rng.random() < 0.4:
+    """The input as a JPEG. Half are processed too: with less noise, as from a burst, and with clipped blacks."""
+    if processed := rng.random() < 0.5:
         if rng.random() < 0.6:
             noiseless = target * camera.blurred(low, 2) / camera.blurred(target, 2).clamp_min(0.01)
             low = low.lerp(noiseless, rng.uniform(0.3, 1))
@@ -90,10 +90,10 @@ KINDS = dict(zip(RETAKES, (by_phone, at_night, in_good_light, even_sky), strict=
 
 
 def retake(kind: str, pictures: Sequence[np.ndarray], most: int, rng: Rng) -> list[np.ndarray]:
-    """A square of at most `most` pixels a side, `[H, W, 3]`. One in five shows a smaller part, enlarged."""
+    """A square of at most `most` pixels a side, `[H, W, 3]`. Three in ten show a smaller part, enlarged."""
     height, width = pictures[0].shape[:2]
     side = min(most, height, width)
-    extent = max(8, round(side / MOST_ZOOM ** rng.random())) if rng.random() < 0.2 else side
+    extent = max(8, round(side / MOST_ZOOM ** rng.random())) if rng.random() < 0.3 else side
     top, left = rng.integers(height - extent + 1), rng.integers(width - extent + 1)
     low, target = (torch.from_numpy(x[top : top + extent, left : left + extent]).permute(2, 0, 1) for x in pictures)
     return [x.permute(1, 2, 0).contiguous().numpy() for x in KINDS[kind](low, target, side, rng)]

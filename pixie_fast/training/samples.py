@@ -13,14 +13,13 @@ from .painting import smoothed, tinted, vary_exposure, with_sky
 from .recipe import RETAKES, Recipe
 
 ORDER, SAMPLE, SHUFFLE, WHOLE_PROMPT, VERSION, RETAKE = range(6)  # the streams of random numbers
-JPEG_BLOCK = 16  # a crop of a retake keeps its blocks on the patch grid, as a whole photo does
 
 
-def crop(pictures: Sequence[np.ndarray], side: int, whole: bool, step: int, rng: np.random.Generator) -> np.ndarray:
+def crop(pictures: Sequence[np.ndarray], side: int, whole: bool, rng: np.random.Generator) -> np.ndarray:
     """`[N, side, side, C]`. A `whole` scene is shrunk by leaving pixels out, which keeps their noise as it was."""
     height, width = pictures[0].shape[:2]
     extent = min(height, width) if whole else side
-    top, left = (rng.integers(length - extent + 1) // step * step for length in (height, width))
+    top, left = rng.integers(height - extent + 1), rng.integers(width - extent + 1)
     squares = [x[top : top + extent, left : left + extent] for x in pictures]
     kept = np.arange(side) * extent // side
     return np.stack([x[np.ix_(kept, kept)] for x in squares] if whole else squares)
@@ -59,8 +58,7 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
     def view(self, pictures: Sequence[np.ndarray], number: int) -> tuple[Tensor, np.random.Generator]:
         """This sample's crop and turn of each picture, `[N, C, side, side]`, and the rest of its random numbers."""
         rng = self.stream(SAMPLE, number)
-        step = JPEG_BLOCK if self.source(number) % self.versions else 1
-        seen = crop(pictures, self.recipe.crop, rng.random() < self.recipe.whole_scenes, step, rng)
+        seen = crop(pictures, self.recipe.crop, rng.random() < self.recipe.whole_scenes, rng)
         seen = np.rot90(seen[:, :, :: rng.choice([1, -1])], int(rng.integers(4)), axes=(1, 2))
         return torch.from_numpy(seen.transpose(0, 3, 1, 2).copy()), rng
 
