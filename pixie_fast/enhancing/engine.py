@@ -71,7 +71,7 @@ class Engine:
         casting = torch.autocast(self.device.type, narrow, enabled=narrow is not None, cache_enabled=False)
         with casting, without_tf32 if self.precision == "fp32" else nullcontext(), checked_backend(self.model):
             if pixels.is_cuda:
-                small = 0 < padded_pixels(pixels) <= LARGE
+                small = 0 < len(pixels) * padded_pixels(*pixels.shape[2:]) <= LARGE
                 tf32 = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision  # type: ignore[attr-defined]
                 settings = dtype, tf32, self.strength, getattr(self.model, "native_pixels", None)
                 key = settings if small and route("PixIE", next(self.model.parameters())) is Route.KERNELS else None
@@ -106,7 +106,8 @@ class Engine:
 
     def bytes_needed(self, images: Tensor, dtype: torch.dtype) -> int:
         """From the measured peaks: about three maps of the model's width, and a few of the image."""
-        return FIXED_BYTES + padded_pixels(images) * max(3 * self.model.config.width * dtype.itemsize + 24, LEAST_BYTES)
+        padded = len(images) * padded_pixels(*images.shape[2:])
+        return FIXED_BYTES + padded * max(3 * self.model.config.width * dtype.itemsize + 24, LEAST_BYTES)
 
     def shortage(self, images: Tensor, dtype: torch.dtype) -> MemoryError:
         batch, _, height, width = images.shape
@@ -129,8 +130,8 @@ def filled(low: Tensor, visible: Tensor) -> Tensor:
     return around
 
 
-def padded_pixels(images: Tensor) -> int:
-    return len(images) * math.prod(padded_size(*images.shape[2:]))
+def padded_pixels(*sides: int) -> int:
+    return math.prod(padded_size(*sides))
 
 
 def check_values(images: Tensor) -> None:
