@@ -10,7 +10,8 @@ from ..core.precision import autocast
 from ..ops.routing import ON_KERNELS, Route, route
 from ..portable.layers import pointwise, prepared
 from ..portable.sweep import sweep
-from ..portable.tiles import Cut, Tile, for_inference
+from ..portable.tiles import Cut, Tile, for_inference, whole
+from ..portable.winograd import Dense, pays
 from . import folds, plain
 from .plain import conv
 
@@ -33,6 +34,10 @@ def on_kernels(x: Tensor, weights: list[Tensor]) -> Tensor:
 
 
 def in_tiles(x: Tensor, weights: list[Tensor]) -> Tensor:
+    """Winograd's method does the folded 25 multiply-adds in 4. Without it, the branches' 14 are fewer."""
+    if pays(x, (folded := folds.embedding(weights))[0]):
+        return Dense()(whole(x), x, *folded)
+
     def step(tile: Tile, x: Tensor, *weights: Tensor) -> Tensor:
         branches = [
             pointwise(tile.trim(x, 2), *weights[:2]),

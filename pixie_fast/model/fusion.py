@@ -15,6 +15,7 @@ from ..ops.routing import Route, route
 from ..portable.layers import gelu_, prepared
 from ..portable.sweep import sweep
 from ..portable.tiles import Cut, Tile, for_inference, whole
+from ..portable.winograd import Dense
 from ..reference.model import SCALES, Up, shuffle
 from . import folds, plain
 from .plain import conv, layer, named
@@ -27,13 +28,17 @@ LAYERS = named(
 )
 
 
-def residual(model: reference.PixIE, scales: Sequence[Any], maps: list[Tensor]) -> Tensor:
+def residual(model: reference.PixIE, scales: Sequence[Any], maps: list[Tensor], size: Sequence[int]) -> Tensor:
+    """It is right over `size`, the image's rows and columns before padding."""
     way = route("PixIE", *maps)
     fused = way in (Route.KERNELS, Route.TILES) and [getattr(x.up, "factor", 1) for x in scales] == [1, 2, 4]
     if not fused or not (found := plain.weights(model, LAYERS)):
         return model.fusion([scale.up(x) for scale, x in zip(scales, maps, strict=True)])
     ups = [autocast(folds.by_sub_pixel(found[0], 2)), autocast(folds.by_sub_pixel(found[1], 4))]
-    return (on_kernels if way is Route.KERNELS else in_tiles)(maps, ups, *found[2:])
+    if way is Route.KERNELS:
+        return on_kernels(maps, ups, *found[2:])
+    rows, columns = (math.ceil((side + 2) / CELL) + 1 for side in size)  # what `fusion` reaches, and then `up`
+    return in_tiles([x[:, :, : rows * CELL >> s, : columns * CELL >> s] for s, x in enumerate(maps)], ups, *found[2:])
 
 
 def on_kernels(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tensor:
@@ -43,22 +48,23 @@ def on_kernels(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tenso
         return tile.conv(ops.bias_gelu(tile.conv(x, first), first_bias), last, last_bias)
 
     tiles = for_inference(maps[0], CELL) if is_large(maps[0]) else [whole(maps[0], CELL)]
-    return joined(head, wide_cat, tiles, maps, [*ups, *map(autocast, weights)])
+    return joined(head, Tile.conv, wide_cat, tiles, maps, [*ups, *map(autocast, weights)])
 
 
 def in_tiles(maps: list[Tensor], ups: list[Tensor], *weights: Tensor) -> Tensor:
     """Three outputs leave most of a CPU's vector idle, so four pixels share one."""
 
     def head(tile: Tile, x: Tensor, first: Tensor, first_bias: Tensor, last: Tensor, last_bias: Tensor) -> Tensor:
-        return shuffle(tile.conv(gelu_(tile.conv(x, first, first_bias)), last, last_bias, stride=2), 2)
+        return shuffle(tile.conv(gelu_(dense(tile, x, first, first_bias)), last, last_bias, stride=2), 2)
 
     last = folds.unshuffled(weights[2], folds.tap_shifts(weights[2])), weights[3].repeat_interleave(4)
-    shared = [*ups, *map(prepared, (*weights[:2], *last))]
-    return joined(head, torch.cat, for_inference(maps[0], CELL), maps, shared)
+    dense, shared = Dense(), [*ups, *map(prepared, (*weights[:2], *last))]
+    return joined(head, dense, torch.cat, for_inference(maps[0], CELL), maps, shared)
 
 
 def joined(
     head: Callable[..., Tensor],
+    conv: Callable[..., Tensor],
     cat: Callable[..., Tensor],
     tiles: list[Tile],
     maps: list[Tensor],
@@ -67,7 +73,7 @@ def joined(
     """`head` on the three maps at full resolution, side by side. The first two weights are those of `up`."""
 
     def step(tile: Tile, fine: Tensor, middle: Tensor, coarse: Tensor, *weights: Tensor) -> Tensor:
-        parts = [fine, tile.conv(middle, weights[0]), tile.conv(coarse, weights[1])]
+        parts = [fine, conv(tile, middle, weights[0]), conv(tile, coarse, weights[1])]
         x = cat([shuffled(part, 2**s) for s, part in enumerate(parts)], -1)
         del parts
         return head(tile, tile.trim(as_map(x.flatten(4, 6).flatten(1, 3)), CELL - 2), *weights[2:])

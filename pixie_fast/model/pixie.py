@@ -38,7 +38,7 @@ class PixIE(reference.PixIE):
             maps = self.refined_in_branches(scales, pad(image), tokens)
         else:
             maps = self.refined(scales, [pad(image)], tokens)
-        return image + cropped(fusion.residual(self, scales, maps), image)
+        return image + cropped(fusion.residual(self, scales, maps, image.shape[2:]), image)
 
     def refined(self, scales: Sequence[Any], maps: list[Tensor], tokens: Tensor | None) -> list[Tensor]:
         """Each scale's map after its pixel blocks, from a list with the padded image."""

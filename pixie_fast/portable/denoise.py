@@ -17,6 +17,7 @@ from .tiles import Cut, Tile, cover, whole
 
 Step = Callable[..., Tensor]
 
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 DCONV = 6  # tensors: the weight and the bias of the norm, of the 1 x 1 convolution and of the depthwise one
 
 
@@ -29,8 +30,19 @@ def last_bias(half: Half) -> Tensor | None:
     return None if half.biases is None else prepared(half.biases.project_bias)
 
 
-def projection(half: Half) -> list[Any]:
-    return [prepared(half.weights[-1]), last_bias(half)]
+def gdfn_tensors(half: Half) -> list[Any]:
+    """With zeros that fill the hidden maps' last vector, so that each pixel starts on a whole one."""
+    tensors, project = dconv_tensors(half), half.weights[-1]
+    hidden = project.shape[1]
+    if project.is_cpu and (missing := -hidden % LANES):
+
+        def filled(x: Tensor) -> Tensor:
+            parts = x.unflatten(0, (-1, hidden))
+            return F.pad(parts, (0, 0) * (x.dim() - 1) + (0, missing)).flatten(0, 1)
+
+        tensors[2:] = [None if x is None else filled(x) for x in tensors[2:]]
+        project = F.pad(project, (0, 0, 0, 0, 0, missing))
+    return [*tensors, prepared(project), last_bias(half)]
 
 
 def dconvs(tile: Tile, x: Tensor, tensors: Any, parts: int = 1, gelu: bool = False) -> list[Tensor]:
@@ -107,7 +119,7 @@ def inside_residual(step: Step) -> Step:
 
 def layer_norm_gdfn(x: Tensor, half: Half) -> Tensor:
     x, step = channels_last(residual_stream(x)), inside_residual(gdfn_step) if half.residual else gdfn_step
-    return sweep(step, cover(x), [(x, Cut(1, 1))], dconv_tensors(half) + projection(half), Cut(1))
+    return sweep(step, cover(x), [(x, Cut(1, 1))], gdfn_tensors(half), Cut(1))
 
 
 def first_sweep(x: Tensor, tiles: list[Tile], half: Half) -> tuple[Tensor, list[Any]]:
@@ -141,4 +153,4 @@ def denoising_block(x: Tensor, attention: Half, ffn: Half) -> Tensor:
     if len(tiles := cover(x, least=2)) == 1:
         return layer_norm_gdfn(layer_norm_mdta(x, attention), ffn)
     mix, shared = first_sweep(x, tiles, attention)
-    return sweep(step, tiles, [(x, Cut(1, 2)), (mix, Cut())], shared + dconv_tensors(ffn) + projection(ffn), Cut(1))
+    return sweep(step, tiles, [(x, Cut(1, 2)), (mix, Cut())], shared + gdfn_tensors(ffn), Cut(1))

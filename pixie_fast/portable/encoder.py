@@ -1,9 +1,5 @@
-"""The frozen encoder's matrix products, as 1 x 1 convolutions.
+"""The frozen encoder's matrix products, as 1 x 1 convolutions in oneDNN, where MKL is slow."""
 
-torch gives products to MKL, which runs at half speed on AMD's processors, and convolutions to oneDNN, which does not.
-"""
-
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,17 +13,11 @@ from torch.overrides import TorchFunctionMode
 from ..core.layout import as_map, as_pixels
 from ..core.precision import without_autocast
 from ..reference.model import autocast_dtype
-from .layers import pointwise
+from .layers import has_slow_products, pointwise
 from .sweep import hold_heap
 
 LEAST_TOKENS = 512  # fewer do not repay oneDNN's copy of the keys; a linear layer needs half as many
 SCORES = 1 << 22  # attention scores alive at once
-
-
-@functools.cache
-def has_slow_products() -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    return "AMD" in capabilities.get("cpu_name", "") and bool(capabilities.get("avx512_f"))
 
 
 def fast_products(image: Tensor) -> AbstractContextManager:

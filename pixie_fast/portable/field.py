@@ -101,8 +101,11 @@ class Field:
         self.bases = kept_bases if m.is_cpu and type(m) is Tensor else functools.cache(bases)
 
     def tiles(self, x: Tensor, cell: int, weight: float = 1) -> list[Tile]:
-        """A strip's work for each pixel grows with its width."""
-        return cover(x, cell, widest=4 if x.is_cpu else 32, weight=weight)
+        """A strip's work for each pixel grows with its width. A lone tile saves more than that in calls."""
+        if not x.is_cpu:
+            return cover(x, cell, widest=32, weight=weight)
+        wide = cover(x, cell, widest=12, weight=weight)
+        return wide if len(wide) == 1 else cover(x, cell, widest=4, weight=weight)
 
     def chunks(self, tile: Tile, m: Tensor, weight: Tensor | None, bias: Tensor | None) -> Iterator[Tensor]:
         """Each chunk in turn, as `[B, H, W, C]`, from the tile's `TOKENS`."""

@@ -1,5 +1,7 @@
 """Small layers on channels-last maps, each in the form for which torch has its fastest CPU code."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,15 @@ from ..core.layout import as_map, as_pixels
 from ..core.precision import autocast, widen
 from ..reference import functional
 from ..reference.functional import LAYER_NORM_EPS
+
+LEAST_FOR_ONEDNN = 20480  # torch's threshold. Under it, a dilated convolution is up to a hundred times slower
+
+
+@functools.cache
+def has_slow_products() -> bool:
+    """torch gives matrix products to MKL, which uses half of each vector on AMD's processors with AVX-512."""
+    capabilities = torch.cpu.get_capabilities()
+    return "AMD" in capabilities.get("cpu_name", "") and bool(capabilities.get("avx512_f"))
 
 
 def as_kernel(matrix: Tensor, size: int) -> Tensor:
@@ -20,11 +31,11 @@ def prepared(weight: Tensor) -> Tensor:
     return autocast(weight).to(memory_format=torch.channels_last) if weight.dim() == 4 else autocast(weight)
 
 
-def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1) -> Tensor:
     """A 1 x 1 convolution. On one thread torch leaves it to a slower BLAS unless it is dilated, to no effect."""
-    alone = x.is_cpu and torch.get_num_threads() == 1
+    alone = x.is_cpu and torch.get_num_threads() == 1 and x.numel() > LEAST_FOR_ONEDNN
     dilation = 2 if alone and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32 else 1
-    return F.conv2d(x.to(weight.dtype), weight, bias, dilation=dilation)
+    return F.conv2d(x.to(weight.dtype), weight, bias, dilation=dilation, groups=groups)
 
 
 def gelu_(x: Tensor) -> Tensor:

@@ -24,11 +24,12 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """On a tile, `[B, H, W, C]`. `vector_norm` is one pass, but has no second derivative at zero."""
-    if x.requires_grad and torch.is_grad_enabled():
+    """On a tile, `[B, H, W, C]`. It may overwrite the field. `vector_norm` has no second derivative at zero."""
+    if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
         return torch.addcmul(shift, scale, F.rms_norm(x, x.shape[3:], eps=RMS_NORM_EPS))
     norm = widen(torch.linalg.vector_norm(x, dim=3, keepdim=True))
-    return add_product_(shift, scale, x * torch.rsqrt(norm.square().div_(x.shape[3]).add_(RMS_NORM_EPS)).to(x.dtype))
+    factor = norm.square_().div_(x.shape[3]).add_(RMS_NORM_EPS).rsqrt_().to(x.dtype)
+    return shift.addcmul_(scale.mul_(factor), x) if x.dtype == scale.dtype else torch.addcmul(shift, scale, x * factor)
 
 
 def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
@@ -37,8 +38,8 @@ def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Te
     def step(tile: Tile, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         wide = widen(x)
         squares = wide.square()
-        inverse_rms = torch.rsqrt(squares.mean(1, keepdim=True) + eps)
-        normed = torch.mul(wide, inverse_rms, out=None if torch.is_grad_enabled() else squares)
+        factor = torch.rsqrt(squares.mean(1, keepdim=True) + eps)
+        normed = torch.mul(wide, factor, out=None if torch.is_grad_enabled() else squares)
         return add_product_(shift, scale, normed.to(x.dtype))
 
     tiled = x.requires_grad and torch.is_grad_enabled() and x.stride(1) == 1  # tiles are joined channels-last
