@@ -92,16 +92,22 @@ def parity(name: str, settings: Settings) -> float:
     return check(case, mode)
 
 
-def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
-    """The figures of one row, or as its `status` the reason why there are none."""
+def set_up(variant: str, settings: Settings) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would log each start and stop
     torch.backends.cudnn.benchmark = True
     torch.set_num_threads(settings.threads or torch.get_num_threads())
     torch.compiler.reset()
-    if variant in RUNTIMES:
-        return time_runtime(workload, variant, settings)
     if variant == KEPT:
         runtimes.keep_memory()
+
+
+def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
+    """The figures of one row, or as its `status` the reason why there are none."""
+    set_up(variant, settings)
+    if variant in RUNTIMES:
+        if gap := runtime_gap(workload, variant, settings):
+            return {"status": gap}
+        return {"status": "ok", "version": version(variant), **times(in_runtime(workload, variant, settings), settings)}
     if workload.case == "step":  # `train` keeps its weights in fp32
         if settings.mode not in STEP_MODES:
             return {"status": f"train does not run in {settings.mode}"}
@@ -122,8 +128,9 @@ def measure(workload: Workload, variant: str, settings: Settings) -> dict[str, A
         torch.cuda.empty_cache()
 
 
-def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
-    case, mode, device = build(built_as(workload), workload.size, settings), MODES[settings.mode], settings.device
+def operands(workload: Workload, variant: str, settings: Settings) -> tuple[Any, list[torch.Tensor]]:
+    """The variant's module, not yet compiled, and its inputs."""
+    case = build(built_as(workload), workload.size, settings)
     if variant != OURS:
         case = case.to(memory_format=LAYOUTS["nchw" if variant in ("eager", "compile-nchw") else "channels-last"])
     elif settings.layout is not None:  # the weights stay as they are built
@@ -131,42 +138,55 @@ def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[s
         case = replace(case, inputs=inputs_in_layout)
     module: Any = case.fast() if variant == OURS else case.reference
     inputs = [x.detach().requires_grad_(workload.backward and not case.whole_model) for x in case.inputs.values()]
-    leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
     if variant != OURS and isinstance(getattr(module, "encoder", None), pixie_fast.reference.Encoder):
         keep_rotary_table(module.encoder, inputs[0])
+    return module, inputs
+
+
+def one_pass(module: Any, inputs: list[torch.Tensor], backward: bool, settings: Settings) -> tuple[timing.Call, int]:
+    """A warm call, and the bytes that no implementation can avoid.
+
+    Forward reads its operands and writes its result. Backward reads the operands and the result's gradient, and writes
+    the operands' gradients.
+    """
+    leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
+
+    def forward() -> torch.Tensor:
+        with torch.set_grad_enabled(backward), MODES[settings.mode].casting(settings.device):
+            return module(*inputs)
+
+    grad = torch.randn_like(forward())
+    call: timing.Call = (lambda: torch.autograd.grad(forward(), leaves, grad)) if backward else forward
+    if backward:
+        call()
+    moved = sum(x.nbytes for x in (*inputs, *module.parameters(), grad))
+    return call, moved + backward * (moved + sum(x.nbytes for x in leaves))
+
+
+def time_variant(workload: Workload, variant: str, settings: Settings) -> dict[str, Any]:
+    module, inputs = operands(workload, variant, settings)
     if workload.case == "step":
         return time_step(module, inputs[0], variant, settings)
     module = prepared(module, variant, settings)
     if workload.case == "enhance":
         return times(enhancing(module, inputs[0], variant == OURS, settings), settings)
-
-    def forward() -> torch.Tensor:
-        with torch.set_grad_enabled(workload.backward), mode.casting(device):
-            return module(*inputs)
-
-    grad = torch.randn_like(forward())
-    call: timing.Call = (lambda: torch.autograd.grad(forward(), leaves, grad)) if workload.backward else forward
-    if workload.backward:
-        call()
+    call, needed = one_pass(module, inputs, workload.backward, settings)
     measured = times(capture(call)[0] if settings.graphs else call, settings)
-    peak = memory.peak_bytes(call, device)  # last: the profiler leaves a CPU's heap in pieces
-
-    # What no implementation can avoid: forward reads its operands and writes its result; backward reads the operands
-    # and the result's gradient, and writes the operands' gradients.
-    operands = sum(x.nbytes for x in (*inputs, *case.reference.parameters()))
-    needed = operands + grad.nbytes + workload.backward * (operands + grad.nbytes + sum(x.nbytes for x in leaves))
+    peak = memory.peak_bytes(call, settings.device)  # last: the profiler leaves a CPU's heap in pieces
     return {**measured, "gb_per_s": needed / measured["p50_ms"] / 1e6, "peak_mb": peak / 1e6}
 
 
-def time_runtime(workload: Workload, name: str, settings: Settings) -> dict[str, Any]:
-    bf16 = "bf16" in settings.mode
+def runtime_gap(workload: Workload, name: str, settings: Settings) -> str | None:
     if settings.device.type != "cpu" or workload.backward or workload.case in COMMANDS:
-        return {"status": "it is timed only for a forward pass on a CPU"}
-    if settings.mode != "fp32" and not (bf16 and name == "openvino" and has_bf16(settings.device)):
-        return {"status": f"it does not run in {settings.mode} here"}
+        return "it is timed only for a forward pass on a CPU"
+    if settings.mode != "fp32" and not ("bf16" in settings.mode and name == "openvino" and has_bf16(settings.device)):
+        return f"it does not run in {settings.mode} here"
+    return None
+
+
+def in_runtime(workload: Workload, name: str, settings: Settings) -> timing.Call:
     case = build(workload.case, workload.size, replace(settings, mode="fp32")).to(memory_format=LAYOUTS["nchw"])
-    run = runtimes.runner(name, case.reference, list(case.inputs.values()), bf16)
-    return {"status": "ok", "version": version(name), **times(run, settings)}
+    return runtimes.runner(name, case.reference, list(case.inputs.values()), "bf16" in settings.mode)
 
 
 def prepared(module: Any, variant: str, settings: Settings) -> Any:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import portable
@@ -30,7 +29,7 @@ def gated_residual(x: Tensor, gate: Tensor, update: Tensor) -> Tensor:
     check_like(x, gate=(gate, x.shape), update=(update, x.shape))
     if (way := route("gated_residual", x, gate, update, gap=width_gap(x.shape[1], MAX_CHANNELS))) in ON_KERNELS:
         return call(residual_forward, x, gate, update)
-    return torch.addcmul(x, gate, update) if way is Route.TILES else functional.gated_residual(x, gate, update)
+    return (portable.add_product if way is Route.TILES else functional.gated_residual)(x, gate, update)
 
 
 @custom_op("rms_norm_modulate")

@@ -6,10 +6,11 @@ Maps are channels-last. Like the kernels, the steps sum in fp32, and multiply in
 from .denoise import denoising_block, layer_norm_gdfn, layer_norm_mdta
 from .field import modulation_field
 from .guided import guided_attention
-from .layers import bias_gelu
+from .layers import add_product, bias_gelu
 from .pixel_block import dppb, rms_norm_modulate, scc_attention
 
 __all__ = [
+    "add_product",
     "bias_gelu",
     "denoising_block",
     "dppb",

@@ -14,6 +14,8 @@ from torch import Tensor
 from ..core.layout import as_map, as_pixels, channels_last
 from ..core.precision import autocast, widen
 from ..reference import functional
+from .layers import is_on_cpu
+from .sums import Product, Sums, indices
 from .sweep import sweep
 from .tiles import Cut, Span, Tile, cover
 
@@ -59,24 +61,22 @@ def steps(start: int, stop: int, like: Tensor) -> Tensor:
 class Rows:
     """The product that takes knots, `[B, band, 4, N]`, to the tile's rows, `[B, H, N]`.
 
-    A row has two knots. On a CPU, `embedding_bag` gathers those twice as fast as BLAS multiplies by all four, but its
-    backward is slower.
+    A row has two knots. A CPU gathers those twice as fast as it multiplies by all four.
     """
 
     def __init__(self, basis: Tensor, images: int) -> None:
-        bands, patch, _ = basis.shape
-        self.basis, self.inside = basis, slice(patch // 2, -patch // 2)
-        weights, knot = basis.topk(2)
-        knot = knot + 4 * torch.arange(images * bands, device=basis.device).view(images, bands, 1, 1)
-        self.knot, self.weights = (
-            t.flatten(1, 2)[:, self.inside].flatten(0, 1) for t in (knot, weights.expand_as(knot))
-        )
+        self.basis, self.inside = basis, slice(basis.shape[1] // 2, -basis.shape[1] // 2)
+        self.sums: list[Sums] = []
+        if is_on_cpu(basis) and images:
+            matrix = torch.block_diag(*basis)[self.inside]
+            self.sums = [Sums.of(x, indices(images, x.shape[1]), 1) for x in (matrix, matrix.T)]
 
     def __call__(self, knots: Tensor) -> Tensor:
-        if knots.requires_grad or not knots.is_cpu or knots.numel() == 0:
+        if not self.sums:
             return (self.basis @ knots).flatten(1, 2)[:, self.inside]
-        rows = F.embedding_bag(self.knot, knots.flatten(0, 2), mode="sum", per_sample_weights=self.weights)
-        return rows.unflatten(0, (knots.shape[0], -1))
+        table = knots.flatten(0, 2)
+        rows = Product.apply(table, *self.sums) if table.requires_grad else self.sums[0](table)
+        return rows.unflatten(0, (len(knots), -1))
 
 
 @torch.inference_mode(False)
@@ -98,7 +98,7 @@ class Field:
     def __init__(self, m: Tensor, channels: int, patch: int) -> None:
         self.channels, self.patch = channels, patch
         # A fake tensor or a CUDA graph must not meet another call's tensors.
-        self.bases = kept_bases if m.is_cpu and type(m) is Tensor else functools.cache(bases)
+        self.bases = kept_bases if is_on_cpu(m) else functools.cache(bases)
 
     def tiles(self, x: Tensor, cell: int, weight: float = 1) -> list[Tile]:
         """A strip's work for each pixel grows with its width. A lone tile saves more than that in calls."""

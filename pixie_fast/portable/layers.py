@@ -1,6 +1,7 @@
 """Small layers on channels-last maps, each in the form for which torch has its fastest CPU code."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,11 @@ from ..reference import functional
 from ..reference.functional import LAYER_NORM_EPS
 
 LEAST_FOR_ONEDNN = 20480  # torch's threshold. Under it, a dilated convolution is up to a hundred times slower
+
+
+def is_on_cpu(x: Tensor) -> bool:
+    """A fake tensor is nowhere."""
+    return x.is_cpu and type(x) is Tensor
 
 
 @functools.cache
@@ -36,6 +42,24 @@ def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, groups: int
     alone = x.is_cpu and torch.get_num_threads() == 1 and x.numel() > LEAST_FOR_ONEDNN
     dilation = 2 if alone and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32 else 1
     return F.conv2d(x.to(weight.dtype), weight, bias, dilation=dilation, groups=groups)
+
+
+class AddProduct(torch.autograd.Function):
+    """`addcmul`, whose own backward spends two more passes on multiplying by one."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        _, needs_a, needs_b = ctx.needs_input_grad
+        ctx.save_for_backward(b if needs_a else None, a if needs_b else None)
+        return torch.addcmul(total, a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *(None if other is None else grad * other for other in ctx.saved_tensors)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return AddProduct.apply(total, a, b) if torch.is_grad_enabled() else torch.addcmul(total, a, b)
 
 
 def gelu_(x: Tensor) -> Tensor:

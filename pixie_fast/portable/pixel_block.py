@@ -11,7 +11,7 @@ from ..core.precision import autocast, residual_stream, widen
 from ..reference.functional import PATCH, RMS_NORM_EPS, DPPBWeights, SCCWeights
 from .denoise import mdta
 from .field import TOKENS, Field
-from .layers import gelu_, pointwise, prepared
+from .layers import add_product, gelu_, pointwise, prepared
 from .sweep import sweep
 from .tiles import Cut, Tile, cover, whole
 
@@ -19,14 +19,14 @@ from .tiles import Cut, Tile, cover, whole
 def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total + a * b`. It may overwrite `b`, which keeps fewer maps in the cache."""
     if torch.is_grad_enabled() or not total.dtype == a.dtype == b.dtype:
-        return torch.addcmul(total, a, b)
+        return add_product(total, a, b)
     return torch.addcmul(total, a, b, out=b)
 
 
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """On a tile, `[B, H, W, C]`. It may overwrite the field. `vector_norm` has no second derivative at zero."""
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
-        return torch.addcmul(shift, scale, F.rms_norm(x, x.shape[3:], eps=RMS_NORM_EPS))
+        return add_product(shift, scale, F.rms_norm(x, x.shape[3:], eps=RMS_NORM_EPS))
     norm = widen(torch.linalg.vector_norm(x, dim=3, keepdim=True))
     factor = norm.square_().div_(x.shape[3]).add_(RMS_NORM_EPS).rsqrt_().to(x.dtype)
     return shift.addcmul_(scale.mul_(factor), x) if x.dtype == scale.dtype else torch.addcmul(shift, scale, x * factor)
@@ -57,7 +57,8 @@ def compress(pixels: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor
 
 def expand(tokens: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
     """Unfolded by strides alone: `[B, h, patch, w, patch, C]`."""
-    return F.linear(as_pixels(tokens), weight, bias).unflatten(3, (patch, patch, -1)).transpose(2, 3)
+    rows = as_pixels(tokens).contiguous()  # or else torch makes a product of each row
+    return F.linear(rows, weight, bias).unflatten(3, (patch, patch, -1)).transpose(2, 3)
 
 
 def scc_attention(x: Tensor, weights: SCCWeights, patch: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.layout import new_map
 from ..core.precision import widen, without_autocast
+from .layers import is_on_cpu
 from .tiles import Cut, Tile
 
 
@@ -21,7 +22,7 @@ def sweep(
 ) -> Tensor:
     """Joins the results of `step(tile, *pieces of cut, *shared)`: as a map, or with no scale as each image's sum."""
     tensors = [*(x for x, _ in cut), *shared]
-    if cut[0][0].is_cpu and type(cut[0][0]) is Tensor:  # not a fake one
+    if is_on_cpu(cut[0][0]):
         hold_heap()
     with without_autocast(cut[0][0]):
         if len(tiles) == 1:

@@ -6,14 +6,15 @@ there and interpolates. docs/portable.md has the layout and the error.
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.layout import as_map, as_pixels, new_map
-from .layers import has_slow_products, pointwise
+from .layers import has_slow_products, is_on_cpu, pointwise
+from .sums import Sums, indices
 from .sweep import hold_heap
 from .tiles import Span, Tile, spans
 
@@ -32,37 +33,11 @@ def powers(size: int, terms: int) -> Tensor:
     return torch.cat([torch.vander(points, terms, increasing=True), points.new_ones(terms).diag()[-1:]])
 
 
-class Sums(NamedTuple):
-    """A sparse matrix that multiplies a table's rows. `embedding_bag` does that, and moves them, in one pass."""
-
-    rows: Tensor
-    starts: Tensor
-    factors: Tensor
-
-    @classmethod
-    def of(cls, matrix: Tensor, rows: Tensor, axis: int) -> "Sums":
-        """`matrix` applied along the last axis of `rows`, which are indices. Its outputs take the place of `axis`."""
-        output, term = (matrix.abs() > 1e-9).nonzero().T
-        before, after = rows.shape[:axis].numel(), rows.shape[axis:-1].numel()
-        order = (output[:, None] * after + indices(after)).flatten().argsort(stable=True)
-        rows = rows.reshape(before, after, -1).mT[:, term].flatten(1)[:, order]
-        factors = matrix[output, term].float().repeat_interleave(after)[order].repeat(before)
-        counts = output.bincount().repeat_interleave(after).repeat(before)
-        return cls(rows.flatten().int(), (counts.cumsum(0) - counts).int(), factors)
-
-    def __call__(self, table: Tensor) -> Tensor:
-        return F.embedding_bag(self.rows, table, self.starts, mode="sum", per_sample_weights=self.factors)
-
-
-def indices(*shape: int) -> Tensor:
-    return torch.arange(torch.Size(shape).numel(), device="cpu").view(shape)
-
-
 @functools.lru_cache(64)
 def to_points(size: int, rows: int, columns: int, gradient: bool, by_cell: bool) -> tuple[Sums, Sums]:
     """From a band's pixels to `[point, cell]`, or to `[cell, point]`. A cell's inputs overlap the next one's."""
     points = CELL + size - 1
-    matrix = powers(size, CELL) if gradient else torch.linalg.inv(powers(size, points)).T
+    matrix = (powers(size, CELL) if gradient else torch.linalg.inv(powers(size, points)).T).float()
     window = matrix.shape[1]
     pixels = indices((rows - 1) * CELL + window, (columns - 1) * CELL + window)
     halfway = indices(rows, points, pixels.shape[1]).unfold(2, window, CELL)
@@ -73,7 +48,7 @@ def to_points(size: int, rows: int, columns: int, gradient: bool, by_cell: bool)
 @functools.lru_cache(64)
 def to_pixels(size: int, rows: int, columns: int, by_cell: bool) -> tuple[Sums, Sums]:
     """From the products at the points to a band's pixels."""
-    matrix, points = powers(size, CELL).T, CELL + size - 1
+    matrix, points = powers(size, CELL).T.float(), CELL + size - 1
     if by_cell:
         products = indices(rows, columns, points, points).transpose(1, 2)
     else:
@@ -98,7 +73,7 @@ def at_points(x: Tensor, rows: Span, columns: Span, size: int, padding: Padding 
     if max(beyond) > 0:
         x = F.pad(x, (0, 0, *(max(amount, 0) for amount in beyond)))
     down, across = to_points(size, rows.cells, columns.cells, padding is None, by_cell)
-    return across(down(x.flatten(0, 1).contiguous()))
+    return across(down(x.flatten(0, 1)))
 
 
 @functools.cache
@@ -176,8 +151,7 @@ def pays(x: Tensor, weight: Tensor) -> bool:
     """16 bits are too few for it, and so are the products of a lowered `set_float32_matmul_precision`."""
     backend: Any = torch.backends.mkldnn
     return (
-        x.is_cpu
-        and type(x) is Tensor  # not a fake one
+        is_on_cpu(x)
         and weight.dtype == torch.float32
         and x[:, 0].numel() >= LEAST_PIXELS
         and weight.numel() >= LEAST_PRODUCTS

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import time
 from dataclasses import replace
 
@@ -19,6 +20,14 @@ from ..support import DEVICE, python
 
 SETTINGS = measure.Settings(DEVICE, "fp32", graphs=False, duration=0.01)
 WORKLOAD = plan.Workload("gated_residual", (1, 16, 16), backward=True)
+
+
+@pytest.mark.slow
+def test_turns_print_a_ratio_or_why_there_is_none():
+    options = "--case gated_residual --backward --size 1x16x16 --turns 2 --variant eager --variant openvino"
+    _, eager, runtime = python("bench/turns.py", *options.split()).splitlines()
+    assert re.fullmatch(r"gated_residual 1x16x16 forward\+backward, eager: [\d.]+ ms against [\d.]+: [\d.]+x.*", eager)
+    assert runtime.endswith("openvino: it is timed only for a forward pass on a CPU")
 
 
 @pytest.mark.slow
