@@ -1,5 +1,6 @@
 """Stored weights: a folder with `config.json` and `model.safetensors`. Nothing in it is ever unpickled."""
 
+import errno
 import json
 import os
 from dataclasses import asdict, fields
@@ -30,7 +31,10 @@ def save(folder: str | os.PathLike[str], config: Config, state: dict[str, Tensor
     with staged(Path(folder, CONFIG)) as arguments, staged(Path(folder, WEIGHTS)) as weights:
         write_json(arguments, FORMAT_VERSION, asdict(config))
         notes = None if native_pixels is None else {NATIVE_PIXELS: str(native_pixels)}
-        save_file({key: tensor.contiguous() for key, tensor in state.items()}, weights, notes)
+        try:
+            save_file({key: tensor.contiguous() for key, tensor in state.items()}, weights, notes)
+        except SafetensorError as error:
+            raise OSError(errno.EIO, str(error), str(Path(folder, WEIGHTS))) from error
 
 
 def load(source: str | os.PathLike[str], revision: str | None) -> Stored:

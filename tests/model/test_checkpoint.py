@@ -92,10 +92,11 @@ def test_a_config_saved_by_a_windows_editor(model, folder, encoding):
     assert pixie_fast.PixIE.from_pretrained(folder).config == model.config
 
 
-def test_a_failed_save_keeps_the_older_checkpoint(model, folder, monkeypatch):
+@pytest.mark.parametrize("error", [OSError, checkpoint.SafetensorError])
+def test_a_failed_save_keeps_the_older_checkpoint(model, folder, monkeypatch, error):
     def fail(state, path, metadata):
         path.write_bytes(b"half")
-        raise OSError("No space left on device")
+        raise error("No space left on device")
 
     before = {path: path.read_bytes() for path in folder.iterdir()}
     monkeypatch.setattr(checkpoint, "save_file", fail)

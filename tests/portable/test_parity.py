@@ -165,6 +165,14 @@ def test_training_after_inference_mode(small_tiles):
     check(case, FP32)
 
 
+def test_small_maps_on_one_thread_avoid_torchs_slow_dilated_convolution(one_thread):
+    case = cases.model(1, 64, 64, token_dim=8)
+    with torch.profiler.profile() as profile:
+        evaluate(case, FP32, fast=True, backward=False)
+    names = {event.name for event in profile.events()}
+    assert "aten::conv2d" in names and "aten::slow_conv_dilated2d" not in names
+
+
 def test_training_takes_a_third_of_eagers_memory(small_tiles):
     small_tiles(1 << 18)
     case = cases.model(1, 128, 128, width=16, token_dim=8).to(DEVICE)
