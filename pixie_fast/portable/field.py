@@ -141,4 +141,5 @@ def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Ten
     def step(tile: Tile, m: Tensor, *smooth: Tensor) -> Tensor:
         return channels_last(as_map(next(field.chunks(tile, m, *smooth))))
 
-    return sweep(step, field.tiles(m, 1, patch * patch), [(m, TOKENS)], field.weights(weight, bias), Cut(patch))
+    tiles = field.tiles(m, 1, patch * patch / 4)  # it has no hidden maps
+    return sweep(step, tiles, [(m, TOKENS)], field.weights(weight, bias), Cut(patch))

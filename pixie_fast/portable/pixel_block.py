@@ -38,7 +38,7 @@ def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Te
     def step(tile: Tile, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         wide = widen(x)
         squares = wide.square()
-        factor = torch.rsqrt(squares.mean(1, keepdim=True) + eps)
+        factor = torch.rsqrt(squares.sum(1, keepdim=True) / x.shape[1] + eps)
         normed = torch.mul(wide, factor, out=None if torch.is_grad_enabled() else squares)
         return add_product_(shift, scale, normed.to(x.dtype))
 

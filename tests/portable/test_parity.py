@@ -19,7 +19,7 @@ from ..support import DEVICE
 FP32 = MODES["fp32"]
 # The size of each case, and bytes that cut it into tiles with every mix of borders.
 TILED = {
-    "modulation_field": ((2, 80, 96, 8), 32768),
+    "modulation_field": ((2, 80, 96, 8), 8192),
     "rms_norm_modulate": ((2, 25, 28, 16), 4096),
     "scc_attention": ((2, 80, 96, 8), 32768),
     "dppb": ((2, 80, 96, 8), 32768),
@@ -61,7 +61,7 @@ def test_odd_dppbs(small_tiles, batch, rows, columns, continuous, attention, pat
 @pytest.mark.parametrize("patch", [1, 5, 8, 10, 32])
 @pytest.mark.parametrize("grid", [(1, 1), (5, 7)])
 def test_any_patch(patch, grid, small_tiles):
-    small_tiles(4 * patch * patch * 3 * 4)
+    small_tiles(patch * patch * 3 * 4)
     both_passes(cases.modulation_field(2, grid[0] * patch, grid[1] * patch, 3, patch))
 
 
