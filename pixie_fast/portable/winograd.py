@@ -1,7 +1,7 @@
 """Dense 3 x 3 and 5 x 5 convolutions in fp32 on a CPU, with a quarter of the multiplications or fewer.
 
 Each cell of 4 x 4 outputs is a product of polynomials, which Winograd's method evaluates at a few points, multiplies
-there and interpolates. docs/portable.md has the layout and the error.
+there and interpolates. docs/portable.md has the error.
 """
 
 import functools
