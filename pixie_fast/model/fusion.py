@@ -74,7 +74,7 @@ def joined(
 
     def step(tile: Tile, fine: Tensor, middle: Tensor, coarse: Tensor, *weights: Tensor) -> Tensor:
         parts = [fine, conv(tile, middle, weights[0]), conv(tile, coarse, weights[1])]
-        x = cat([shuffled(part, 2**s) for s, part in enumerate(parts)], -1)
+        x = cat([*map(shuffled, parts, (1, 2, 4))], -1)
         del parts
         return head(tile, tile.trim(as_map(x.flatten(4, 6).flatten(1, 3)), CELL - 2), *weights[2:])
 
