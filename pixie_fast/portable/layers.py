@@ -37,7 +37,7 @@ def prepared(weight: Tensor) -> Tensor:
     return autocast(weight).to(memory_format=torch.channels_last) if weight.dim() == 4 else autocast(weight)
 
 
-def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, groups: int = 1) -> Tensor:
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, groups: int = 1) -> Tensor:
     """A 1 x 1 convolution. On one thread torch leaves it to a slower BLAS unless it is dilated, to no effect."""
     alone = x.is_cpu and torch.get_num_threads() == 1 and x.numel() > LEAST_FOR_ONEDNN
     dilation = 2 if alone and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32 else 1

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from ..core.layout import as_map, as_pixels, new_map
 from .layers import has_slow_products, is_on_cpu, pointwise
@@ -141,7 +142,7 @@ class Convolution(torch.autograd.Function):
                 rest = tuple(size - 1 - amount for amount in padding)
                 d_x = Convolution.apply(grad, weight.flip(2, 3).transpose(0, 1), None, rest)
             if needs[1] and torch.is_grad_enabled():  # for a second derivative
-                d_weight = torch.nn.grad.conv2d_weight(F.pad(x, padding), weight.shape, grad)
+                d_weight = conv2d_weight(F.pad(x, padding), weight.shape, grad)
             elif needs[1]:
                 d_weight = weight_gradient(x, grad, size, padding)
         return d_x, d_weight, grad.sum((0, 2, 3)) if needs[2] else None, None
