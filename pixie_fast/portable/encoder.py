@@ -14,7 +14,7 @@ from ..core.layout import as_map, as_pixels
 from ..core.precision import without_autocast
 from ..reference.model import autocast_dtype
 from .layers import has_slow_products, pointwise
-from .sweep import hold_heap
+from .memory import hold_heap
 
 LEAST_TOKENS = 512  # fewer do not repay oneDNN's copy of the keys; a linear layer needs half as many
 SCORES = 1 << 22  # attention scores alive at once

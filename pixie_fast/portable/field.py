@@ -31,9 +31,9 @@ def hats(span: Span, pixel: Tensor, token: Tensor, patch: int) -> Tensor:
 
 
 def strip_basis(columns: Span, patch: int, like: Tensor) -> Tensor:
-    """`[pixel, token and tap]`, for the strip's tokens and one more on each side."""
-    pixel, token, tap = (steps(*ends, like) for ends in ((0, columns.cells * patch), (-1, columns.cells + 1), (-1, 2)))
-    return hats(columns, pixel[:, None, None] + tap, token[:, None], patch).flatten(1)
+    """`[pixel, token and tap]`."""
+    pixel = steps(0, columns.cells * patch, like)[:, None, None] + steps(-1, 2, like)
+    return hats(columns, pixel, tokens_of(columns, like), patch).flatten(1)
 
 
 def band_bases(rows: Span, patch: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,11 +47,17 @@ def band_bases(rows: Span, patch: int, like: Tensor) -> tuple[Tensor, Tensor]:
     inside = row.clamp(0 if rows.edges[0] else -patch, (rows.cells if rows.edges[1] else rows.cells + 1) * patch - 1)
     first, last = inside[:, :1], inside[:, -1:]
     pixel = torch.cat([first, first + 1, first + 2, last], dim=1)[:, :, None, None] + steps(-1, 2, like)
-    knots = hats(rows, pixel, steps(-1, rows.cells + 1, like)[:, None], patch).flatten(2)
+    knots = hats(rows, pixel, tokens_of(rows, like), patch).flatten(2)
     knots[:, 2] = torch.lerp(knots[:, 1], knots[:, 2], patch)
     between, fraction = (row > first) & (row < last), (row - first - 1) / patch
     to_rows = torch.stack([row == first, between * (1 - fraction), between * fraction, row == last], dim=2)
     return knots.flatten(0, 1), to_rows
+
+
+def tokens_of(span: Span, like: Tensor) -> Tensor:
+    """The span's own and its halo's, as a column."""
+    before, after = span.outer(1)
+    return steps(before - 1, span.cells + 1 - after, like)[:, None]
 
 
 def steps(start: int, stop: int, like: Tensor) -> Tensor:
@@ -115,11 +121,11 @@ class Field:
             return
         images, rows, columns = tile
         to_knots, across, down = self.bases(images.cells, rows.moved(), columns.moved(), self.patch, m.dtype, m.device)
-        tokens = F.pad(widen(m), (*columns.outer(1), *rows.outer(1))).unflatten(1, (-1, self.channels))
+        tokens = widen(m).unflatten(1, (-1, self.channels))
         tokens = tokens.permute(1, 0, 3, 4, 2).contiguous()  # [chunk, B, row, column, C]
-        terms = (tokens[:, :, :, None, :, None] * weight).flatten(0, 1).flatten(1, 2)
+        terms = torch.addcmul(bias, tokens[:, :, :, None, :, None], weight).flatten(0, 1).flatten(1, 2)
         knots = torch.bmm(to_knots.expand(terms.shape[0], -1, -1), terms.flatten(2))
-        knots = (knots.view(*tokens.shape[:2], rows.cells + 1, 4, *terms.shape[2:]) + bias).to(m.dtype)
+        knots = knots.view(*tokens.shape[:2], rows.cells + 1, 4, *terms.shape[2:]).to(m.dtype)
         strips = torch.bmm(across.expand(knots.shape[:4].numel(), -1, -1), knots.flatten(4, 5).flatten(0, 3))
         for chunk in strips.view(*knots.shape[:4], across.shape[0] * self.channels):
             yield down(chunk).unflatten(2, (-1, self.channels))
@@ -129,8 +135,8 @@ class Field:
         if weight is None or bias is None:
             return [None, None]
         taps = widen(weight).reshape(-1, self.channels, 3, 3).permute(0, 2, 3, 1).contiguous()
-        centre = F.pad(widen(bias).reshape(-1, 1, self.channels), (0, 0, 1, 1))
-        return [taps[:, None, None, :, None], centre[:, None, None, None, None]]
+        centre = F.pad(widen(bias).reshape(-1, 1, 1, self.channels), (0, 0, 1, 1, 1, 1))
+        return [x[:, None, None, :, None] for x in (taps, centre)]
 
 
 def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Tensor:
@@ -141,5 +147,5 @@ def modulation_field(m: Tensor, weight: Tensor, bias: Tensor, patch: int) -> Ten
     def step(tile: Tile, m: Tensor, *smooth: Tensor) -> Tensor:
         return channels_last(as_map(next(field.chunks(tile, m, *smooth))))
 
-    tiles = field.tiles(m, 1, patch * patch / 4)  # it has no hidden maps
+    tiles = field.tiles(m, 1, patch * patch / 2)  # it has no hidden maps
     return sweep(step, tiles, [(m, TOKENS)], field.weights(weight, bias), Cut(patch))

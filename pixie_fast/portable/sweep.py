@@ -1,15 +1,14 @@
 """Runs a step tile by tile, so that its intermediate maps are never whole. Backward repeats it tile by tile."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core.layout import new_map
 from ..core.precision import widen, without_autocast
 from .layers import is_on_cpu
+from .memory import hold_heap, new_whole_map
 from .tiles import Cut, Tile
 
 
@@ -28,17 +27,6 @@ def sweep(
         if len(tiles) == 1:
             return step(tiles[0], *tensors)
         return Sweep.apply(Plan(step, tiles, [how for _, how in cut], result), *tensors)
-
-
-@functools.cache
-def hold_heap() -> Tensor:
-    """Lets each tile reuse the last one's pages. Faulting them in again can take longer than the arithmetic.
-
-    glibc returns the free top of its heap to the system. The first block, once freed, makes it put blocks of that size
-    on the heap; the last, which is kept but never touched, stops it from returning the 250 MB below.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-    return [torch.empty(30 << 20, dtype=torch.uint8, device="cpu") for _ in range(9)][-1]
 
 
 class Plan(NamedTuple):
@@ -64,7 +52,7 @@ class Plan(NamedTuple):
         batch, height, width = (span.size for span in self.tiles[0])
         if not self.result.scale:
             return part.new_zeros(batch, *part.shape[1:])
-        return new_map(part, batch, part.shape[1], height * self.result.scale, width * self.result.scale)
+        return new_whole_map(part, batch, part.shape[1], height * self.result.scale, width * self.result.scale)
 
 
 class Sweep(torch.autograd.Function):

@@ -11,6 +11,7 @@ from torch import Tensor
 THREAD_BYTES = 3 << 19
 CPU_BYTES = 1 << 22  # more threads share a tile of this size, so that it stays in the last cache
 DEVICE_BYTES = 1 << 24
+WIDE = 64  # from this many channels, a CPU's tiles are twice as large, to spread the cost of reading the weights
 
 
 class Span(NamedTuple):
@@ -116,6 +117,7 @@ def cover(x: Tensor, cell: int = 1, *, least: int = 1, widest: int | None = None
     if x.shape[0] == 0:
         return [everything]
     batch, height, width = (span.size for span in everything)
+    weight /= 2 if x.is_cpu and x.shape[1] >= WIDE else 1
     cells = max(1, int(tile_bytes(x.device) / (x.element_size() * weight * x.shape[1] * cell * cell)))
     across = max(math.isqrt(cells), cells // height)
     columns = spans(width, min(across, widest or across), least)

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from ..core.layout import as_map, as_pixels, new_map
+from ..core.layout import as_map, as_pixels
 from .layers import has_slow_products, is_on_cpu, pointwise
+from .memory import hold_heap, new_whole_map
 from .sums import Sums, indices
-from .sweep import hold_heap
 from .tiles import Span, Tile, spans
 
 CELL = 4
@@ -102,7 +102,7 @@ class Filter:
     def __call__(self, x: Tensor, bias: Tensor | None, padding: Padding) -> Tensor:
         hold_heap()
         height, width = x.shape[2] + sum(padding[2:]) - self.size + 1, x.shape[3] + sum(padding[:2]) - self.size + 1
-        out = new_map(x, len(x), self.outputs, height, width)
+        out = new_whole_map(x, len(x), self.outputs, height, width)
         inputs, outputs = as_pixels(x), as_pixels(out)
         for image, rows, columns in bands(len(x), height, width):
             across, down = to_pixels(self.size, rows.cells, columns.cells, self.by_cell)

@@ -1,10 +1,14 @@
 """Tiles cover a batch exactly once, and hold their halos."""
 
+import re
+from pathlib import Path
+
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pixie_fast.portable import tiles
+from pixie_fast.portable import memory, tiles
 from pixie_fast.portable.tiles import Cut
 
 sides = st.integers(1, 40)
@@ -29,3 +33,11 @@ def test_bands_are_contiguous():
         bands = tiles.bands(x, pixels)
         assert len(bands) == count
         assert all(x[Cut(1, 1).of(band)].is_contiguous(memory_format=torch.channels_last) for band in bands)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+def test_a_large_map_asks_for_huge_pages():
+    x = memory.new_whole_map(torch.empty(0), 1, 32, 600, 600)
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    (flags,) = [flags for start, stop, flags in regions if int(start, 16) <= x.data_ptr() < int(stop, 16)]
+    assert "hg" in flags.split() and x.is_contiguous(memory_format=torch.channels_last)
