@@ -15,7 +15,6 @@ from ..ops.routing import ON_KERNELS, Route, route
 from ..portable.layers import pointwise, prepared
 from ..portable.sweep import sweep
 from ..portable.tiles import Cut, Tile, for_inference
-from ..portable.winograd import Dense
 from ..reference.model import Down, shuffle
 from . import blocks, folds, plain
 
@@ -94,9 +93,8 @@ def merge_on_kernels(x: Tensor, own: Tensor, keep: Tensor, way: Route) -> Tensor
 
 def down_in_tiles(finer: Tensor, weight: Tensor) -> Tensor:
     def step(tile: Tile, finer: Tensor, weight: Tensor) -> Tensor:
-        return shuffle(dense(tile, finer, weight), -2)
+        return shuffle(tile.conv(finer, weight), -2)
 
-    dense = Dense()
     return sweep(step, for_inference(finer, 2), [(finer, Cut(2, 1))], [prepared(weight)], Cut(1))
 
 
@@ -104,8 +102,7 @@ def merge_in_tiles(finer: Tensor, own: Tensor, weight: Tensor, keep: Tensor, oth
     """The unshuffle, and the half of `merge` that reads it, are a 2 x 2 convolution of stride 2."""
 
     def step(tile: Tile, finer: Tensor, own: Tensor, weight: Tensor, keep: Tensor, other: Tensor) -> Tensor:
-        return F.conv2d(dense(tile, finer, weight), other, stride=2).add_(pointwise(own, keep))
+        return F.conv2d(tile.conv(finer, weight), other, stride=2).add_(pointwise(own, keep))
 
-    dense = Dense()
     shared = [prepared(w) for w in (weight, keep[:, :, None, None], other.unflatten(1, (-1, 2, 2)))]
     return sweep(step, for_inference(finer, 2), [(finer, Cut(2, 1)), (own, Cut(1))], shared, Cut(1))

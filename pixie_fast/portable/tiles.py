@@ -7,11 +7,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.layout import new_map
+
 # The size of a tile of a block's input. Its hidden maps are about five times as large.
 THREAD_BYTES = 3 << 19
 CPU_BYTES = 1 << 22  # more threads share a tile of this size, so that it stays in the last cache
 DEVICE_BYTES = 1 << 24
 WIDE = 64  # from this many channels, a CPU's tiles are twice as large, to spread the cost of reading the weights
+
+
+def zero_padded(x: Tensor, left: int, right: int, top: int, bottom: int) -> Tensor:
+    """`F.pad` writes every pixel twice."""
+    if torch.is_grad_enabled() or not x.is_cpu:
+        return F.pad(x, (left, right, top, bottom))
+    rows, columns = top + x.shape[2], left + x.shape[3]
+    out = new_map(x, *x.shape[:2], rows + bottom, columns + right)
+    out[:, :, top:rows, left:columns] = x
+    for axis, start, amount in ((3, 0, left), (3, columns, right), (2, 0, top), (2, rows, bottom)):
+        if amount:
+            out.narrow(axis, start, amount).zero_()
+    return out
 
 
 class Span(NamedTuple):
@@ -64,7 +79,7 @@ class Tile(NamedTuple):
         amounts = (*self.columns.outer(radius), *self.rows.outer(radius))
         if all(amounts):
             return x, radius
-        return F.pad(x, amounts) if any(amounts) else x, 0
+        return zero_padded(x, *amounts) if any(amounts) else x, 0
 
     def conv(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, groups: int = 1) -> Tensor:
         x, padding = self.pad(x, (weight.shape[2] - stride) // 2)

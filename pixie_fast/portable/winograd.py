@@ -17,13 +17,13 @@ from ..core.layout import as_map, as_pixels
 from .layers import has_slow_products, is_on_cpu, pointwise
 from .memory import hold_heap, new_whole_map
 from .sums import Sums, indices
-from .tiles import Span, Tile, spans
+from .tiles import Span, Tile, spans, zero_padded
 
 CELL = 4
 POINTS = {3: (0, 0.625, -0.625, 1.5, -1.5), 5: (0, 1, -1, 0.5, -0.5, 2, -2)}  # by the kernel's size; and infinity
 BAND_CELLS = 160  # transformed at once by each thread
 LEAST_PIXELS = 1024  # fewer do not repay the weight's transform
-LEAST_PRODUCTS = 16_000  # nor do fewer multiplications a pixel repay the map's
+LEAST_PRODUCTS = 20_000  # nor do fewer multiplications a pixel repay the map's
 
 Padding = tuple[int, ...]  # left, right, top, bottom
 
@@ -72,7 +72,7 @@ def at_points(x: Tensor, rows: Span, columns: Span, size: int, padding: Padding 
     bottom, right = top + rows.cells * CELL + reach, left + columns.cells * CELL + reach
     x, beyond = x[max(top, 0) : bottom, max(left, 0) : right], (-left, right - x.shape[1], -top, bottom - x.shape[0])
     if max(beyond) > 0:
-        x = F.pad(x, (0, 0, *(max(amount, 0) for amount in beyond)))
+        x = as_pixels(zero_padded(as_map(x[None]), *(max(amount, 0) for amount in beyond)))[0]
     down, across = to_points(size, rows.cells, columns.cells, padding is None, by_cell)
     return across(down(x.flatten(0, 1)))
 
