@@ -29,7 +29,9 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return add_product(shift, scale, F.rms_norm(x, x.shape[3:], eps=RMS_NORM_EPS))
     norm = widen(torch.linalg.vector_norm(x, dim=3, keepdim=True))
     factor = norm.square_().div_(x.shape[3]).add_(RMS_NORM_EPS).rsqrt_().to(x.dtype)
-    return shift.addcmul_(scale.mul_(factor), x) if x.dtype == scale.dtype else torch.addcmul(shift, scale, x * factor)
+    if x.dtype == scale.dtype != torch.float16:  # in which the scale times a black pixel's factor can overflow
+        return shift.addcmul_(scale.mul_(factor), x)
+    return add_product_(shift, scale, x * factor)
 
 
 def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:

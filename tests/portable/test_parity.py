@@ -10,6 +10,7 @@ import pixie_fast
 from bench import cases, memory
 from pixie_fast.model import stream
 from pixie_fast.ops import banded
+from pixie_fast.portable.pixel_block import modulate
 from pixie_fast.tuning.parity import MODES, check, evaluate
 
 from ..model.test_parity import ABLATIONS, tiny
@@ -204,3 +205,9 @@ def test_large_model_on_the_kernels(launches, small_tiles, monkeypatch):
     with pixie_fast.backend("triton"):
         check(tiny(1, 60, 64, depth=1), FP32, backward=False)
     assert launches.count("bias_gelu_fwd_kernel") == counts[-1] > 1 and launches.count("gdfn_fwd_kernel") > 6
+
+
+def test_a_black_map_with_a_large_scale_stays_finite_in_fp16():
+    """The norm's factor is then 1,000, and must meet the zeros before the scale."""
+    x = torch.zeros(1, 4, 4, 8, dtype=torch.float16)
+    assert torch.equal(modulate(x, torch.full_like(x, 100), torch.ones_like(x)), torch.ones_like(x))
