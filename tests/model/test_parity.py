@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import pixie_fast
 from bench import cases
 from pixie_fast import reference
-from pixie_fast.tuning.parity import MODES, check
+from pixie_fast.tuning.parity import MODES, check, conditioned
 
 from ..support import DEVICE, slow_for
 
@@ -59,8 +59,11 @@ PORTABLE_MODES = [name for name in MODES if name != "tf32"]
 
 @pytest.mark.parametrize("mode", slow_for(PORTABLE_MODES, *PORTABLE_MODES[1:]))
 def test_portable_path(mode):
+    case = tiny(2, 70, 130)
+    if "bf16" in mode:  # plain noise cancels these sums to within the rounding of bf16
+        case = conditioned(case, [f"scales.0.denoise.{block}.attn.temperature" for block in range(2)])
     with pixie_fast.backend("torch"):
-        check(tiny(2, 70, 130), MODES[mode])
+        check(case, MODES[mode])
 
 
 @pytest.mark.parametrize("size", slow_for([(0, 20, 30), (1, 1, 1), (1, 200, 3)], (1, 1, 1)))
