@@ -23,19 +23,27 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.addcmul(total, a, b, out=b)
 
 
+def inverse_rms(x: Tensor, axis: int, eps: float) -> Tensor:
+    """In one pass, but five times slower along a strided axis, and with no second derivative at zero."""
+    norm = widen(torch.linalg.vector_norm(x, dim=axis, keepdim=True))
+    return norm.square_().div_(x.shape[axis]).add_(eps).rsqrt_()
+
+
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """On a tile, `[B, H, W, C]`. It may overwrite the field. `vector_norm` has no second derivative at zero."""
+    """On a tile, `[B, H, W, C]`. It may overwrite the field."""
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
         return add_product(shift, scale, F.rms_norm(x, x.shape[3:], eps=RMS_NORM_EPS))
-    norm = widen(torch.linalg.vector_norm(x, dim=3, keepdim=True))
-    factor = norm.square_().div_(x.shape[3]).add_(RMS_NORM_EPS).rsqrt_().to(x.dtype)
+    factor = inverse_rms(x, 3, RMS_NORM_EPS).to(x.dtype)
     if x.dtype == scale.dtype != torch.float16:  # in which the scale times a black pixel's factor can overflow
         return shift.addcmul_(scale.mul_(factor), x)
     return add_product_(shift, scale, x * factor)
 
 
 def rms_norm_modulate(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    """In any layout: `modulate` is five times slower on planar maps. Only backward has enough maps to repay tiles."""
+    """In any layout. Only backward has enough maps to repay tiles."""
+    if x.stride(1) == 1 and not torch.is_grad_enabled():
+        wide = widen(x)
+        return add_product_(shift, scale, (wide * inverse_rms(wide, 1, eps)).to(x.dtype))
 
     def step(tile: Tile, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         wide = widen(x)
